@@ -1,0 +1,119 @@
+"""What goes into the search and what comes out of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Find(StrEnum):
+    REGRESSION = "regression"
+    FIX = "fix"
+
+
+class Outcome(StrEnum):
+    FOUND = "found"
+    RANGE = "range"
+    NO_REGRESSION = "no-regression"
+    NOT_REPRODUCED = "not-reproduced"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Status(StrEnum):
+    """What one trial did, before it is compared with the failure being looked for."""
+
+    PASSED = "passed"
+    FAILED = "failed"
+    TIMED_OUT = "timed-out"
+    BUILD_FAILED = "build-failed"
+    SKIPPED = "skipped"
+    INFRA = "infra"
+
+
+@dataclass(frozen=True)
+class History:
+    """The commits between the two ends.
+
+    `parents` has a key for each commit that `new` reaches and `old` does not, children first.
+    A parent that is not a key lies outside the range, and can still be tested. `merge_bases` is
+    empty when `old` is an ancestor of `new`. `suspects`, when given, are searched first.
+    """
+
+    old: str
+    new: str
+    parents: Mapping[str, Sequence[str]]
+    merge_bases: Sequence[str] = ()
+    suspects: frozenset[str] | None = None
+
+
+@dataclass(frozen=True)
+class Options:
+    find: Find = Find.REGRESSION
+    confidence: float = 0.99
+    repro_rate: float = 0.3
+    max_runs: int | None = None
+    max_seconds: float | None = None
+    any_failure: bool = False
+    by_metric: bool = False
+    jobs: int = 1
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of one commit. `build_seconds` is None when the build was already there."""
+
+    commit: str
+    status: Status
+    signature: str = ""
+    metric: float | None = None
+    build_seconds: float | None = None
+    run_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Step:
+    """The commits to try next, at most `Options.jobs`, and an estimate of what is left."""
+
+    commits: tuple[str, ...]
+    purpose: str
+    suspects_left: int
+    builds_left: float
+    runs_left: float
+
+
+@dataclass(frozen=True)
+class Culprit:
+    commit: str
+    confidence: float
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One way of failing, and the earliest commit at which it was seen."""
+
+    signature: str
+    first_seen: str
+
+
+@dataclass(frozen=True)
+class MetricChange:
+    """The new end's metric against the old end's; the ratio comes with its 95% interval."""
+
+    before: float
+    after: float
+    ratio: float
+    ratio_low: float
+    ratio_high: float
+    spread: bool = False
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """`reason` is a sentence; commits appear in it by their full IDs, for the caller to label."""
+
+    outcome: Outcome
+    reason: str
+    culprits: tuple[Culprit, ...] = ()
+    candidates: tuple[str, ...] = ()
+    failure: Failure | None = None
+    adjacent_failures: tuple[Failure, ...] = ()
+    change: MetricChange | None = None
