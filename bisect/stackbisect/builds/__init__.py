@@ -1,0 +1,1 @@
+"""Turning a revision into something a probe can run."""

@@ -1,0 +1,1 @@
+"""Matrix and project files, and the compatibility rules."""

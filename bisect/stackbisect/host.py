@@ -1,0 +1,88 @@
+"""Facts about this machine: cores, CPU features, the NVIDIA driver and GPUs."""
+
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from stackbisect.process import Command, run
+
+# Horovod compiles for the build machine's CPU, so these belong in a build's key.
+_CPU_FEATURES = frozenset({"avx", "avx2", "avx512f", "f16c", "fma"})
+_BYTES_PER_COMPILER = 2 << 30
+
+
+@dataclass(frozen=True)
+class HostGpu:
+    """`sm` is None under drivers too old to report it."""
+
+    uuid: str
+    name: str
+    sm: int | None
+
+
+@dataclass(frozen=True)
+class Host:
+    system: str
+    machine: str
+    cores: int
+    cpu_features: tuple[str, ...]
+    driver: str | None = None
+    gpus: tuple[HostGpu, ...] = ()
+
+
+def detect_host() -> Host:
+    driver, gpus = _ask_nvidia_smi()
+    return Host(platform.platform(), platform.machine(), _cores(), _cpu_features(), driver, gpus)
+
+
+def compile_jobs(host: Host, builds_at_once: int = 1) -> int:
+    """How many compilers one build may run without exhausting the cores or the memory."""
+    affordable = psutil.virtual_memory().total // _BYTES_PER_COMPILER
+    return max(1, min(host.cores, affordable) // builds_at_once)
+
+
+def _cores() -> int:
+    allowed = len(os.sched_getaffinity(0))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(allowed, round(int(quota) / int(period))))
+    except (OSError, ValueError):  # No cgroup, or one without a quota.
+        return allowed
+
+
+def _cpu_features() -> tuple[str, ...]:
+    return tuple(sorted(_CPU_FEATURES.intersection(Path("/proc/cpuinfo").read_text().split())))
+
+
+def _ask_nvidia_smi() -> tuple[str | None, tuple[HostGpu, ...]]:
+    # Drivers before 510 refuse the whole query when it asks for compute_cap.
+    rows = _query("driver_version,uuid,name,compute_cap") or _query("driver_version,uuid,name")
+    gpus = [HostGpu(uuid, name, _sm(capability)) for _, uuid, name, *capability in rows]
+    return (rows[0][0] if rows else None), _visible(gpus)
+
+
+def _query(fields: str) -> list[list[str]]:
+    answer = run(Command(["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"], 30))
+    rows = [[part.strip() for part in line.split(",")] for line in answer.output.splitlines()]
+    return [row for row in rows if answer.ok and len(row) == fields.count(",") + 1]
+
+
+def _sm(capability: list[str]) -> int | None:
+    digits = "".join(capability).replace(".", "")
+    return int(digits) if digits.isdigit() else None
+
+
+def _visible(gpus: list[HostGpu]) -> tuple[HostGpu, ...]:
+    """Leave alone the GPUs that a scheduler or the user has hidden."""
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
+        return tuple(gpus)
+    names = [name.strip() for name in setting.split(",") if name.strip()]
+    return tuple(
+        gpu
+        for index, gpu in enumerate(gpus)
+        if str(index) in names or any(gpu.uuid.startswith(name) for name in names)
+    )

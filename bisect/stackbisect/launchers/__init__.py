@@ -1,0 +1,1 @@
+"""Command lines that start a program on several ranks."""

@@ -1,0 +1,50 @@
+"""What one run of one probe saw. What that means to a search is decided elsewhere."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    WRONG = "wrong"
+    CRASH = "crash"
+    HANG = "hang"
+    SLOW = "slow"
+    AT_RISK = "at-risk"
+    BUILD_FAILED = "build-failed"
+    INFRA = "infra"
+    NOT_RUN = "not-run"
+
+    @property
+    def is_failure(self) -> bool:
+        """Whether the code under test is at fault."""
+        return self not in (Verdict.PASS, Verdict.INFRA, Verdict.NOT_RUN)
+
+
+class Device(StrEnum):
+    CPU = "cpu"
+    GPU = "gpu"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: tuple[str, ...]
+    rows: tuple[tuple[str, ...], ...]
+
+
+@dataclass(frozen=True)
+class Observation:
+    """`summary` is for people. `signature` is equal for two failures of the same kind.
+
+    A signature holds nothing that changes from run to run, or between revisions that share the
+    fault: no counts, paths or measured values. `caveat` says what the result does not prove.
+    """
+
+    verdict: Verdict
+    summary: str
+    signature: str = ""
+    evidence: tuple[Table, ...] = ()
+    caveat: str = ""
+    metric: float | None = None
+    command_line: str = ""

@@ -1,0 +1,74 @@
+"""Collects a process's output in bounded memory and a bounded log."""
+
+import codecs
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from stackbisect.redaction import redact
+
+_KEPT_CHARACTERS = 2_000_000
+_LOGGED_CHARACTERS = 50_000_000
+_LONGEST_LINE = 100_000
+
+LineHandler = Callable[[str], None]
+
+
+class Output:
+    """Appends the command line and what it prints to `log`, and keeps the end for judging."""
+
+    def __init__(self, command_line: str, log: Path | None, on_line: LineHandler | None) -> None:
+        self._on_line = on_line
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unfinished_line = ""
+        self._tail: deque[str] = deque()
+        self._tail_size = 0
+        self._total_size = 0
+        self._log = log.open("a", encoding="utf-8", errors="replace", buffering=1) if log else None
+        self._write(f"$ {command_line}\n")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._accept(self._unfinished_line + self._decoder.decode(b"", final=True))
+        if self._total_size > _LOGGED_CHARACTERS:
+            self._write(f"\n[the log is cut here; the end follows]\n{self.text}")
+        if self._log:
+            self._log.close()
+
+    @property
+    def text(self) -> str:
+        """The end of the output. Whole only after the `with` block."""
+        return "".join(self._tail)
+
+    def feed(self, chunk: bytes) -> None:
+        pending = self._unfinished_line + self._decoder.decode(chunk)
+        end = len(pending) if len(pending) > _LONGEST_LINE else pending.rfind("\n") + 1
+        self._unfinished_line = pending[end:]
+        self._accept(pending[:end])
+
+    def _accept(self, text: str) -> None:
+        if not text:
+            return
+        self._total_size += len(text)
+        if self._total_size <= _LOGGED_CHARACTERS:
+            self._write(text)
+        self._tail.append(text)
+        self._tail_size += len(text)
+        while self._tail_size - len(self._tail[0]) > _KEPT_CHARACTERS:
+            self._tail_size -= len(self._tail.popleft())
+        if self._on_line:
+            for line in text.splitlines():
+                self._on_line(line)
+
+    def _write(self, text: str) -> None:
+        if self._log:
+            self._log.write(redact(text))

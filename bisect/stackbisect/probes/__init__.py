@@ -1,0 +1,1 @@
+"""What is run against a build, and how its output is judged."""

@@ -1,0 +1,115 @@
+"""A run's directory: its journal, logs, lock and reports."""
+
+import itertools
+import json
+import re
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
+
+from stackbisect.cache import cache_directory, content_key, write_atomically
+from stackbisect.errors import UsageError
+from stackbisect.record.events import EnvironmentReady, RunStarted
+from stackbisect.record.journal import Journal
+from stackbisect.runtimes.lock import Lock
+
+_JOURNAL = "journal.jsonl"
+_LOCK = "lock.json"
+_OWN_FILES = (_JOURNAL, _LOCK, "result.json", "index.html", "logs")
+
+
+class RunDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.journal = Journal(path / _JOURNAL)
+        self._log_numbers = itertools.count(1)
+        self._numbering = threading.Lock()
+
+    def new_log(self, *words: str) -> Path:
+        with self._numbering:
+            number = next(self._log_numbers)
+        name = re.sub(r"[^A-Za-z0-9_.]+", "-", "-".join(words))[:120]
+        return self.path / "logs" / f"{number:03}-{name}.log"
+
+    def relative(self, log: Path) -> str:
+        return log.relative_to(self.path).as_posix()
+
+    def write_lock(self) -> None:
+        cells = {ready.cell: asdict(ready.lock) for ready in self.journal.read(EnvironmentReady)}
+        host = asdict(self.journal.read(RunStarted)[0].host)
+        document = {"schema": 1, "host": host, "cells": cells}
+        write_atomically(self.path / _LOCK, json.dumps(document, indent=1) + "\n")
+
+
+def new_run_path(parent: Path, job: str) -> Path:
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        path = Path(tempfile.mkdtemp(prefix=f"{datetime.now():%Y%m%d-%H%M%S}-{job}-", dir=parent))
+    except OSError as error:
+        raise _unwritable(parent, error) from error
+    path.chmod(parent.stat().st_mode & 0o7777)
+    return path
+
+
+def check_usable(path: Path) -> None:
+    """Refuse a path that holds anything but an earlier run."""
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"{path} is a file.", "Give --out a new or empty directory.")
+    if path.is_dir() and any(path.iterdir()) and not (path / _JOURNAL).exists():
+        raise UsageError(f"{path} holds other files.", "Give --out a new or empty directory.")
+
+
+@contextmanager
+def open_run(path: Path, started: RunStarted) -> Iterator[RunDirectory]:
+    """Start a run in `path`. An earlier run there is moved to `earlier/N`."""
+    path = path.resolve()
+    check_usable(path)
+    try:
+        claim = FileLock(cache_directory("claims") / content_key(str(path))).acquire(timeout=0)
+    except Timeout as error:
+        raise UsageError(f"Another run is writing to {path}.", "Give another --out.") from error
+    with claim:
+        try:
+            _set_aside(path)
+            (path / "logs").mkdir(parents=True)
+        except OSError as error:
+            raise _unwritable(path, error) from error
+        run = RunDirectory(path)
+        run.journal.append(started)
+        yield run
+
+
+def read_locks(run: Path) -> dict[str, Lock]:
+    """The lock of each cell, from a run directory or its lock file."""
+    file = run / _LOCK if run.is_dir() else run
+    try:
+        return TypeAdapter(dict[str, Lock]).validate_python(json.loads(file.read_bytes())["cells"])
+    except (OSError, ValueError, LookupError, TypeError, ValidationError) as error:
+        why = error.strerror if isinstance(error, OSError) else "it is not a stackbisect lock"
+        raise UsageError(
+            f"{file} cannot be read: {why}.", "Give --lock the directory of an earlier run."
+        ) from error
+
+
+def _set_aside(path: Path) -> None:
+    if not (path / _JOURNAL).exists():
+        return
+    places = (path / "earlier" / str(number) for number in itertools.count(1))
+    place = next(place for place in places if not place.exists())
+    place.mkdir(parents=True)
+    for name in _OWN_FILES:
+        if (path / name).exists():
+            (path / name).rename(place / name)
+
+
+def _unwritable(path: Path, error: OSError) -> UsageError:
+    return UsageError(
+        f"{path} cannot be written: {error.strerror}.", "Give --out a directory you can write to."
+    )

@@ -1,0 +1,68 @@
+"""The journal's events that every job writes. Logs are named relative to the run directory."""
+
+from dataclasses import dataclass
+
+from stackbisect.host import Host
+from stackbisect.observation import Device, Observation
+from stackbisect.runtimes.lock import Lock
+
+
+@dataclass(frozen=True)
+class RunStarted:
+    job: str
+    arguments: tuple[str, ...]
+    version: str
+    host: Host
+    schema: int = 1
+
+
+@dataclass(frozen=True)
+class RunStopped:
+    """The job ended early, on an error or an interruption."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class EnvironmentReady:
+    cell: str
+    lock: Lock
+    seconds: float
+    log: str
+
+
+@dataclass(frozen=True)
+class AppliedFixup:
+    name: str
+    reason: str
+    files: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class BuildEnded:
+    """`compiled` is false when the build came from the cache, or there was nothing to build."""
+
+    cell: str
+    project: str
+    commit: str
+    label: str
+    compiled: bool
+    seconds: float
+    fixups: tuple[AppliedFixup, ...]
+    failure: Observation | None
+    log: str | None
+
+
+@dataclass(frozen=True)
+class TrialRan:
+    """`ran` is false when the probe never started; `log` is then the build's, if any."""
+
+    cell: str
+    commit: str
+    label: str
+    probe: str
+    device: Device | None
+    observation: Observation
+    ran: bool
+    seconds: float
+    log: str | None

@@ -1,0 +1,58 @@
+"""The journal: append-only JSON lines, from which every report is made."""
+
+import json
+import re
+import threading
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from stackbisect.redaction import redact
+
+Event = TypeVar("Event")
+
+
+class Journal:
+    """An event is a frozen dataclass, and is written under its class name: `TrialRan` as
+    `trial-ran`. Stored runs must keep opening, so a new field needs a default."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._writing = threading.Lock()
+
+    def append(self, event: object) -> None:
+        fields = _cleaned(_adapter(type(event)).dump_python(event))
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        line = json.dumps({"event": _name(type(event)), "time": time, **fields})
+        with self._writing, self._path.open("a", encoding="utf-8") as file:
+            file.write(f"{line}\n")
+
+    def read(self, kind: type[Event]) -> list[Event]:
+        """The events of one kind, oldest first."""
+        # What follows the last newline is empty, or was torn by a kill.
+        lines = self._path.read_text(encoding="utf-8").split("\n")[:-1]
+        start = f'{{"event": "{_name(kind)}"'
+        return [_adapter(kind).validate_json(line) for line in lines if line.startswith(start)]
+
+
+def _cleaned(value: Any) -> Any:
+    """Without credentials, and without the stray bytes that a path or an argument may hold."""
+    if isinstance(value, str | Path):
+        return redact(str(value)).encode(errors="replace").decode()
+    if isinstance(value, dict):
+        return {key: _cleaned(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | frozenset):
+        return [_cleaned(item) for item in value]
+    return value
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _name(kind: type) -> str:
+    return re.sub(r"(?<=.)(?=[A-Z])", "-", kind.__name__).lower()

@@ -1,0 +1,1 @@
+"""Preparing a cell's environment, and running commands in it."""

@@ -1,0 +1,29 @@
+"""The lock: enough to make a cell's environment again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class CondaPackage:
+    """`path` is relative to the channel, so a lock names no mirror and holds no credentials."""
+
+    name: str
+    version: str
+    build: str
+    path: str
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Lock:
+    """`conda` has a list for each layer: `toolchain`, `python` and `nccl`, where present."""
+
+    runtime: str
+    conda: Mapping[str, tuple[CondaPackage, ...]] = field(default_factory=dict)
+    pip: tuple[str, ...] = ()
+    apt: tuple[str, ...] = ()
+    base_image: str | None = None
+    base_digest: str | None = None
+    image: str | None = None
+    image_digest: str | None = None

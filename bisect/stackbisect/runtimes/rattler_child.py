@@ -1,0 +1,86 @@
+"""Solves and installs conda packages. Run as a program: `python -m ... REQUEST.json ANSWER.json`.
+
+py-rattler can crash the interpreter as it exits, and cannot be interrupted, so it gets a process
+of its own. The channel comes through the environment, because its URL may hold credentials.
+"""
+
+import asyncio
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import rattler
+
+
+async def solve(request: dict[str, Any], channel: str) -> object:
+    gateway = rattler.Gateway(cache_dir=Path(request["cache"]) / "repodata")
+    system = {"__unix": "0", "__linux": "4.18", "__glibc": request["glibc"]}
+    virtual = [
+        rattler.GenericVirtualPackage(
+            rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+        )
+        for name, version in system.items()
+    ]
+    answer = {}
+    for layer, specs in request["layers"].items():
+        records = await rattler.solve(
+            [channel],
+            specs,
+            gateway=gateway,
+            platforms=[request["platform"], "noarch"],
+            virtual_packages=virtual,
+        )
+        by_name = {record.name.normalized: record for record in records}
+        dependencies_first = rattler.PackageRecord.sort_topologically(records)
+        answer[layer] = [_locked(by_name[record.name.normalized]) for record in dependencies_first]
+    return answer
+
+
+async def install(request: dict[str, Any], channel: str) -> object:
+    await rattler.install(
+        [_record(package, channel) for package in request["packages"]],
+        target_prefix=request["prefix"],
+        cache_dir=Path(request["cache"]) / "packages",
+        show_progress=False,
+    )
+    return None
+
+
+def _locked(record: Any) -> dict[str, str]:
+    return {
+        "name": record.name.normalized,
+        "version": str(record.version),
+        "build": str(record.build),
+        "path": f"{record.subdir}/{record.file_name}",
+        "sha256": record.sha256.hex(),
+    }
+
+
+def _record(package: dict[str, str], channel: str) -> rattler.RepoDataRecord:
+    subdir, file_name = package["path"].split("/")
+    record = rattler.PackageRecord(
+        name=package["name"],
+        version=package["version"],
+        build=rattler.BuildString(package["build"]),
+        build_number=0,
+        subdir=subdir,
+        sha256=bytes.fromhex(package["sha256"]),
+    )
+    return rattler.RepoDataRecord(record, file_name, f"{channel}/{package['path']}", channel)
+
+
+def main(request_file: str, answer_file: str) -> None:
+    request = json.loads(Path(request_file).read_text())
+    action = {"solve": solve, "install": install}[request["action"]]
+    try:
+        answer = {"result": asyncio.run(action(request, os.environ["STACKBISECT_CONDA_CHANNEL"]))}
+    except Exception as error:
+        answer = {"error": str(error), "kind": type(error).__name__}
+    Path(answer_file).write_text(json.dumps(answer))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

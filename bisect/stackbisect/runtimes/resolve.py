@@ -1,0 +1,76 @@
+"""From a cell's version ranges to exact packages. The answer is cached, so that it stays put."""
+
+import platform
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from packaging.version import Version
+from pydantic import TypeAdapter, ValidationError
+
+from stackbisect.cache import cache_directory, content_key, locked, write_atomically
+from stackbisect.config.cell import Cell
+from stackbisect.runtimes import installers
+from stackbisect.runtimes.lock import CondaPackage, Lock
+from stackbisect.runtimes.specs import conda_specs, pip_specs
+
+_NEWEST_GLIBC = "2.28"  # All that current wheels ask for; more would only make locks less portable.
+_LOCK = TypeAdapter(Lock)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """`conda` must have a `python` layer when `pip` is not empty."""
+
+    conda: Mapping[str, Sequence[str]]
+    pip: Sequence[str]
+    glibc: str
+
+
+def wanted_by(cell: Cell, glibc: str | None = None) -> Wanted:
+    """`glibc` is that of the system the packages will run on; by default, this host's."""
+    glibc = glibc or platform.libc_ver()[1] or _NEWEST_GLIBC
+    usable = _NEWEST_GLIBC if Version(glibc) >= Version(_NEWEST_GLIBC) else "2.17"
+    return Wanted(conda_specs(cell), pip_specs(cell), usable)
+
+
+def resolved_before(wanted: Wanted) -> Lock | None:
+    try:
+        return _LOCK.validate_json(_entry(asdict(wanted)).read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+def resolve(wanted: Wanted, log: Path) -> Lock:
+    entry = _entry(asdict(wanted))
+    with locked(entry):
+        if lock := resolved_before(wanted):
+            return lock
+        conda = installers.solve_conda(wanted.conda, wanted.glibc, log)
+        pins: tuple[str, ...] = ()
+        if wanted.pip:
+            python = version_of("python", conda["python"])
+            target = f"{platform.machine()}-manylinux_{wanted.glibc.replace('.', '_')}"
+            pins = installers.solve_pip(wanted.pip, python or "", target, log)
+        lock = Lock("conda", conda, pins)
+        write_atomically(entry, _LOCK.dump_json(lock).decode())
+    return lock
+
+
+def locked_versions(lock: Lock) -> dict[str, str]:
+    """The versions of Python, torch and CUDA, where the lock has them."""
+    pins = dict(pin.split("==", 1) for pin in lock.pip if "==" in pin)
+    versions = {
+        "python": version_of("python", lock.conda.get("python", ())),
+        "torch": pins.get("torch"),
+        "cuda": version_of("cuda-version", lock.conda.get("toolchain", ())),
+    }
+    return {name: version for name, version in versions.items() if version}
+
+
+def version_of(name: str, packages: Sequence[CondaPackage]) -> str | None:
+    return next((package.version for package in packages if package.name == name), None)
+
+
+def _entry(question: object) -> Path:
+    return cache_directory("locks") / f"{content_key(question, platform.machine())}.json"
