@@ -1,0 +1,54 @@
+"""Choosing the next commits by information per second."""
+
+import numpy as np
+
+from stackbisect.search.arrays import Floats, Mask, binary_entropy
+from stackbisect.search.graph import CommitGraph
+from stackbisect.search.ledger import Ledger
+from stackbisect.search.testability import ISLAND_CHANCE, Testability
+
+# A broken stretch is tried commit by commit up to this length; beyond it, only its edges are found.
+_MOST_UNTESTABLE_TRIES = 128
+
+# A spare job stays idle sooner than do something this much less useful than the first job.
+_NOT_WORTH_A_JOB = 0.01
+
+
+def worth(bits: Floats, below: Floats, ledger: Ledger, chances: Floats) -> Floats:
+    """Bits per unit of time. `below` is the chance that the culprit is among a node's ancestors.
+
+    A build serves all later runs of its commit, so it is charged against everything that the
+    commit can tell, and not against its first run alone.
+    """
+    obtainable = np.maximum(binary_entropy(below), bits)
+    building = ledger.runs_per_build * ~ledger.built
+    scores: Floats = chances / (1 / bits + building / obtainable)
+    return scores
+
+
+def best_nodes(scores: Floats, below: Floats, count: int) -> list[int]:
+    """Up to `count` nodes of high score that divide the suspects at different points."""
+    nodes: list[int] = []
+    floor = max(float(scores.max()) * _NOT_WORTH_A_JOB, 0.0)
+    while len(nodes) < count and scores[node := int(scores.argmax())] > floor:
+        nodes.append(node)
+        if len(nodes) < count:
+            scores = scores * np.clip(np.abs(below - below[node]) * (count + 1), 0.1, 1.0) ** 2
+            scores[node] = 0.0
+    return nodes
+
+
+def dividers(
+    graph: CommitGraph, suspects: Mask, ledger: Ledger, testability: Testability, count: int
+) -> list[int]:
+    """The best nodes to divide the suspects with; none when no testable node can."""
+    size = int(suspects.sum())
+    if size < 2:
+        return []
+    reached = graph.ancestor_sums(suspects.astype(np.float64))
+    chances = testability.chances() * ((reached > 0.5) & (reached < size - 0.5))
+    if (testability.untestable & suspects).sum() >= _MOST_UNTESTABLE_TRIES:
+        chances = chances * (chances >= ISLAND_CHANCE)
+    weights = graph.prior * suspects
+    below = graph.ancestor_sums(weights / weights.sum())
+    return best_nodes(worth(binary_entropy(below), below, ledger, chances), below, count)

@@ -1,0 +1,119 @@
+"""The ways a search for a failure ends, each with its reason in words."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from stackbisect.search.arrays import Mask
+from stackbisect.search.graph import CommitGraph
+from stackbisect.search.ledger import Ledger
+from stackbisect.search.model import (
+    Conclusion,
+    Failure,
+    Find,
+    Options,
+    Outcome,
+    Status,
+    Trial,
+)
+
+_WHY_UNTESTABLE = {
+    Status.PASSED: "printed no metric",
+    Status.FAILED: "failed in another way",
+    Status.TIMED_OUT: "timed out",
+    Status.BUILD_FAILED: "did not build",
+    Status.SKIPPED: "asked to be skipped (exit status 125)",
+    Status.INFRA: "kept hitting infrastructure errors",
+}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def end_name(graph: CommitGraph, end: int) -> str:
+    return f"{'old' if end == graph.old else 'new'} end {graph.commits[end]}"
+
+
+def untestable_end(graph: CommitGraph, end: int, last: Trial) -> Conclusion:
+    failed = last.status in (Status.FAILED, Status.TIMED_OUT, Status.BUILD_FAILED)
+    detail = f" ({last.signature})" if failed and last.signature else ""
+    return Conclusion(
+        Outcome.INCONCLUSIVE,
+        f"The {end_name(graph, end)} cannot be tested: it {_WHY_UNTESTABLE[last.status]}{detail}.",
+        adjacent_failures=(Failure(last.signature, last.commit),) if failed else (),
+    )
+
+
+def unstable_signature(graph: CommitGraph, end: int, trials: Sequence[Trial]) -> Conclusion:
+    signatures = [trial.signature for trial in trials if trial.status is Status.FAILED]
+    return Conclusion(
+        Outcome.INCONCLUSIVE,
+        f"The {end_name(graph, end)} failed {len(signatures)} times, never twice in the same way; "
+        "say which failure to look for with --expect, or use --any-failure.",
+        adjacent_failures=tuple(Failure(text, graph.commits[end]) for text in signatures),
+    )
+
+
+def not_reproduced(
+    graph: CommitGraph, end: int, trials: Sequence[Trial], options: Options
+) -> Conclusion:
+    passes = sum(trial.status is Status.PASSED for trial in trials)
+    return Conclusion(
+        Outcome.NOT_REPRODUCED,
+        f"The {end_name(graph, end)} passed {passes} of {len(trials)} runs; if the failure shows "
+        f"in fewer than {options.repro_rate * 100:g}% of runs, lower --repro-rate.",
+    )
+
+
+def swapped(graph: CommitGraph, failing: int, last: Trial, find: Find) -> Conclusion:
+    passing = graph.new if failing == graph.old else graph.old
+    other = Find.FIX if find is Find.REGRESSION else Find.REGRESSION
+    return Conclusion(
+        Outcome.NOT_REPRODUCED,
+        f"The {end_name(graph, passing)} passes and the {end_name(graph, failing)} fails; "
+        f"to find the commit that changed that, use --find {other}.",
+        adjacent_failures=(Failure(last.signature, last.commit),),
+    )
+
+
+def predates_range(graph: CommitGraph, node: int, does: str) -> Conclusion:
+    """A commit below the range already `does` what the new end does."""
+    commit, old = graph.commits[node], graph.commits[graph.old]
+    if node in graph.merge_bases:
+        return Conclusion(
+            Outcome.NO_REGRESSION,
+            f"The merge base {commit} already {does}, so the ends differ because of a commit "
+            f"between it and the old end {old}.",
+        )
+    return Conclusion(
+        Outcome.INCONCLUSIVE,
+        f"{commit}, an ancestor of the old end {old}, already {does}, and a branch that starts "
+        "there is merged into the range; --first-parent looks for the merge.",
+    )
+
+
+def hidden(graph: CommitGraph, ledger: Ledger, suspects: Mask, blockers: Mask) -> Conclusion:
+    """The culprit is among `suspects`, and the untestable `blockers` are in the way."""
+    candidates = graph.names(np.flatnonzero(suspects & graph.in_range))
+    last = [ledger.at(node)[-1] for node in np.flatnonzero(blockers).tolist()]
+    causes = Counter(_WHY_UNTESTABLE[trial.status] for trial in last)
+    why = ", ".join(f"{counted(count, 'commit')} {cause}" for cause, count in causes.items())
+    untried = sum(not ledger.at(graph.node[commit]) for commit in candidates)
+    if untried:
+        why += f", and {untried} among those went untried"
+    others: dict[str, Failure] = {}
+    for trial in last:
+        if trial.status in (Status.FAILED, Status.TIMED_OUT):
+            others.setdefault(trial.signature, Failure(trial.signature, trial.commit))
+    if len(candidates) == 1:
+        where = f"The trials point to {candidates[0]}, but that cannot be confirmed"
+    else:
+        where = f"The change is in one of {len(candidates)} commits that cannot be told apart"
+    return Conclusion(
+        Outcome.RANGE,
+        f"{where}: {why}.",
+        candidates=candidates,
+        adjacent_failures=tuple(others.values()),
+    )

@@ -1,0 +1,68 @@
+"""The search's front door: record trials, ask what to do next."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from stackbisect.search.conclusions import counted
+from stackbisect.search.failure_search import FailureSearch
+from stackbisect.search.graph import CommitGraph
+from stackbisect.search.ledger import Ledger
+from stackbisect.search.model import Conclusion, History, Options, Outcome, Step, Trial
+
+
+class Search:
+    """One bisection. Its decisions depend only on the trials recorded, and on their order.
+
+    `cached` are the commits whose builds are already there.
+    """
+
+    def __init__(self, history: History, options: Options, cached: Iterable[str] = ()) -> None:
+        _validate(options)
+        self._history = history
+        self._options = options
+        graph = CommitGraph(history)
+        self._ledger = Ledger(graph, cached)
+        self._strategy = FailureSearch(graph, self._ledger, options)
+
+    def record(self, trial: Trial) -> None:
+        """Take in a trial, whether or not it was asked for."""
+        node = self._ledger.add(trial)
+        if node is not None:
+            self._strategy.update(node)
+
+    def decide(self, elapsed_seconds: float = 0.0) -> Step | Conclusion:
+        if self._history.old == self._history.new:
+            return Conclusion(Outcome.NO_REGRESSION, "The two ends are the same commit.")
+        decision = self._strategy.decide()
+        if isinstance(decision, Conclusion):
+            return decision
+        if why := self._reason_to_stop(elapsed_seconds):
+            return self._strategy.give_up(why)
+        if self._options.max_runs is None:
+            return decision
+        allowed = self._options.max_runs - self._ledger.count
+        return replace(
+            decision,
+            commits=decision.commits[:allowed],
+            builds_left=min(decision.builds_left, float(allowed)),
+            runs_left=min(decision.runs_left, float(allowed)),
+        )
+
+    def _reason_to_stop(self, elapsed_seconds: float) -> str | None:
+        runs, seconds = self._options.max_runs, self._options.max_seconds
+        if runs is not None and self._ledger.count >= runs:
+            return f"The budget of {counted(runs, 'run')} is spent"
+        if seconds is not None and elapsed_seconds >= seconds:
+            return f"The budget of {seconds:g} s is spent"
+        if runs is None and self._strategy.answers >= self._strategy.patience:
+            return f"The answers have not settled in {self._ledger.count} runs"
+        return None
+
+
+def _validate(options: Options) -> None:
+    if not 0 < options.confidence < 1:
+        raise ValueError(f"confidence must be above 0 and below 1, not {options.confidence}")
+    if not 0 < options.repro_rate <= 1:
+        raise ValueError(f"repro_rate must be above 0 and at most 1, not {options.repro_rate}")
+    if options.jobs < 1:
+        raise ValueError(f"jobs must be at least 1, not {options.jobs}")

@@ -1,0 +1,258 @@
+"""The search for the commit at which a test starts, or stops, failing in one particular way."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from stackbisect.search import choice, conclusions, outlook
+from stackbisect.search.arrays import Floats, Mask
+from stackbisect.search.ends import Ends
+from stackbisect.search.evidence import Evidence
+from stackbisect.search.graph import CommitGraph
+from stackbisect.search.ledger import Ledger
+from stackbisect.search.model import Conclusion, Culprit, Failure, Find, Options, Outcome, Step
+from stackbisect.search.posterior import Posterior
+from stackbisect.search.rates import rate_grid
+
+# Once answers have disagreed, stop at this part of the allowed doubt. The rest is spent at the
+# ends, and on flaky tests that happen to look deterministic for a whole search.
+_NOISY_DOUBT_SHARE = 0.3
+
+_FAILS_TO_CONFIRM = 2
+_PASSES_TO_CONFIRM = 3
+_FAILS_TO_CALL_NO_REGRESSION = 3
+_MOST_SECOND_CHANCES = 4
+
+
+class FailureSearch:
+    """Halve while all answers agree; once two disagree, follow the posterior.
+
+    A commit is named only when all of these hold:
+    - the posterior gives it the confidence asked for;
+    - it and each of its parents have been seen to differ, in repeated runs;
+    - enough runs were repeats for a flaky test to have given itself away.
+    """
+
+    def __init__(self, graph: CommitGraph, ledger: Ledger, options: Options) -> None:
+        self._graph = graph
+        self._ledger = ledger
+        self._options = options
+        self._evidence = Evidence(graph, ledger, options)
+        self._ends = Ends(graph, ledger, self._evidence, options)
+        self._partition = self._evidence.partition
+        self._testability = self._evidence.testability
+
+    @property
+    def patience(self) -> float:
+        """The answers after which a search that has not settled is taken never to."""
+        return 30 * (math.log2(self._graph.size) + self._repeats_needed) / self._options.repro_rate
+
+    @property
+    def answers(self) -> int:
+        return int(self._evidence.fails.sum() + self._evidence.passes.sum())
+
+    def update(self, node: int) -> None:
+        self._evidence.update(node)
+
+    def decide(self) -> Step | Conclusion:
+        posterior = self._posterior()
+        owed = self._ends.check()
+        if isinstance(owed, Conclusion):
+            return replace(owed, failure=self._failure())
+        if owed:
+            return self._check_ends(owed, posterior)
+        if posterior.no_culprit >= 1 - self._doubt(posterior):
+            return self._no_culprit(posterior)
+        if posterior.exact_group is None and not self._is_sure(posterior):
+            return self._weigh(posterior, self._testability.chances())
+        suspects = self._partition.members(posterior.leader)
+        if nodes := self._dividers(suspects, self._options.jobs):
+            return self._step(nodes, "narrowing the range", posterior)
+        return self._confirm(suspects, posterior)
+
+    def give_up(self, why: str) -> Conclusion:
+        posterior = self._posterior()
+        groups = self._groups_in_question(posterior)
+        share = self._options.confidence
+        candidates = outlook.likeliest_commits(self._graph, self._partition, groups, share)
+        return Conclusion(
+            Outcome.INCONCLUSIVE,
+            f"{why}, with {conclusions.counted(len(candidates), 'commit')} still in question.",
+            candidates=candidates,
+            failure=self._failure(),
+        )
+
+    def _posterior(self) -> Posterior:
+        options = self._options
+        grid = rate_grid(options.find, options.repro_rate, self._evidence.repeatable)
+        return Posterior(self._evidence, grid)
+
+    def _doubt(self, posterior: Posterior) -> float:
+        share = _NOISY_DOUBT_SHARE if posterior.exact_group is None else 1.0
+        return (1 - self._options.confidence) * share
+
+    def _is_sure(self, posterior: Posterior) -> bool:
+        # Builds are not repeated, so nothing could settle a contradiction among them. Any commit
+        # that breaks a build which its parents do not is then a true answer.
+        if not self._evidence.repeatable:
+            return True
+        return bool(posterior.groups[posterior.leader] >= 1 - self._doubt(posterior))
+
+    @property
+    def _repeats_needed(self) -> int:
+        """Enough that a tossed coin would get through them all with half the allowed doubt."""
+        return math.ceil(math.log2(2 / (1 - self._options.confidence)))
+
+    def _repeats_owed(self) -> int:
+        if not self._evidence.repeatable:
+            return 0
+        between = len(self._partition.column.keys() - {self._graph.old, self._graph.new})
+        return max(0, self._repeats_needed - (self.answers - between))
+
+    def _dividers(self, suspects: Mask, count: int) -> list[int]:
+        return choice.dividers(self._graph, suspects, self._ledger, self._testability, count)
+
+    def _check_ends(self, owed: list[int], posterior: Posterior) -> Step:
+        spare = self._options.jobs - len(owed)
+        if spare > 0 and self._evidence.target and posterior.exact_group is not None:
+            owed = owed + self._dividers(self._partition.members(posterior.leader), spare)
+        at_base = owed[0] in self._graph.merge_bases
+        purpose = "checking the merge base" if at_base else "checking the ends"
+        return self._step(owed, purpose, posterior)
+
+    def _most_telling(self, posterior: Posterior, chances: Floats) -> list[int]:
+        below = self._graph.ancestor_sums(self._partition.per_node(posterior.groups))
+        scores = choice.worth(posterior.information(self._graph), below, self._ledger, chances)
+        return choice.best_nodes(scores, below, self._options.jobs)
+
+    def _weigh(self, posterior: Posterior, chances: Floats) -> Step | Conclusion:
+        if nodes := self._most_telling(posterior, chances):
+            return self._step(nodes, "weighing answers that disagree", posterior)
+        return self.give_up("No commit that could tell more can be tested")
+
+    def _confirm(self, suspects: Mask, posterior: Posterior) -> Step | Conclusion:
+        """Repeat runs around suspects that cannot be divided further, then conclude."""
+        testability = self._testability
+        nodes: list[int] = np.flatnonzero(suspects).tolist()
+        unconfirmed = self._unconfirmed(nodes[0]) if len(nodes) == 1 else []
+        blockers = suspects & testability.untestable
+        blockers[[node for node in unconfirmed if not testability.open[node]]] = True
+        owed = [node for node in unconfirmed if testability.open[node]]
+        if blockers.sum() <= _MOST_SECOND_CHANCES:
+            owed += testability.doubted(blockers)
+        if self._repeats_owed() or not self._is_sure(posterior):
+            owed += self._most_telling(posterior, testability.chances() * testability.answered)
+            if not owed:
+                return self.give_up("The runs that would confirm the result cannot be repeated")
+        if owed:
+            return self._step(owed, "confirming", posterior)
+        if not self._graph.in_range[nodes].any():
+            return self._predates_range(nodes[-1])
+        if blockers.any() or len(nodes) > 1:
+            return self._hidden(suspects, blockers, posterior)
+        return self._found(nodes[0], posterior)
+
+    def _unconfirmed(self, culprit: int) -> list[int]:
+        """Those of the culprit and its parents that have not yet played their part often enough."""
+        evidence = self._evidence
+        failing = (evidence.fails, _FAILS_TO_CONFIRM if evidence.repeatable else 1)
+        passing = (evidence.passes, _PASSES_TO_CONFIRM if evidence.repeatable else 1)
+        before, after = (failing, passing) if self._options.find is Find.FIX else (passing, failing)
+        parts = [(culprit, after), *((parent, before) for parent in self._graph.parents(culprit))]
+        short = [(counts[node], node) for node, (counts, needed) in parts if counts[node] < needed]
+        return [node for _, node in sorted(short)]
+
+    def _step(self, nodes: Sequence[int], purpose: str, posterior: Posterior) -> Step:
+        nodes = list(dict.fromkeys(nodes))[: self._options.jobs]
+        groups = self._groups_in_question(posterior)
+        bits = outlook.bits_left(self._partition, groups)
+        runs = bits + self._repeats_owed()
+        if posterior.exact_group is None:
+            sureness = max(float(posterior.groups.max()), posterior.no_culprit)
+            bits *= 1 - posterior.no_culprit
+            proof = outlook.bits_to_certainty(sureness, self._doubt(posterior))
+            runs = (bits + proof) / posterior.bits_per_run()
+        ends = (~self._ledger.built[[self._graph.old, self._graph.new]]).sum()
+        ends *= self._evidence.repeatable
+        likeliest = outlook.likeliest_groups(groups, self._options.confidence)
+        return Step(
+            commits=self._graph.names(nodes),
+            purpose=purpose,
+            suspects_left=min(
+                int(self._partition.sizes[likeliest].sum()), int(self._graph.in_range.sum())
+            ),
+            builds_left=float(max(bits + ends, (~self._ledger.built[nodes]).sum())),
+            runs_left=float(max(runs, len(nodes))),
+        )
+
+    def _groups_in_question(self, posterior: Posterior) -> Floats:
+        if posterior.exact_group is None:
+            return posterior.groups
+        only = np.zeros(len(posterior.groups))
+        only[posterior.exact_group] = 1.0
+        return only
+
+    def _failure(self, among: Mask | None = None) -> Failure | None:
+        if (target := self._evidence.target) is None:
+            return None
+        seen = self._evidence.fails > 0
+        if among is not None and (seen & among).any():
+            seen &= among
+        return Failure(target.signature, self._graph.commits[int(seen.argmax())])
+
+    def _failure_given(self, group: int) -> Failure | None:
+        """The failure, leaving out false alarms on the side of this group that passes."""
+        failing = np.zeros(self._graph.size, dtype=np.bool_)
+        failing[list(self._partition.column)] = self._partition.reaches[group] == (
+            self._options.find is Find.REGRESSION
+        )
+        return self._failure(failing)
+
+    def _tally(self, node: int) -> str:
+        fails, passes = int(self._evidence.fails[node]), int(self._evidence.passes[node])
+        if not self._evidence.repeatable:
+            return "does not build" if fails else "builds"
+        return f"failed {fails} of {conclusions.counted(fails + passes, 'run')}"
+
+    def _no_culprit(self, posterior: Posterior) -> Step | Conclusion:
+        passing, failing = self._evidence.passing_end, self._evidence.failing_end
+        if self._evidence.fails[passing] < _FAILS_TO_CALL_NO_REGRESSION:
+            if self._testability.open[passing]:
+                return self._step([passing], "checking the ends", posterior)
+            if not self._evidence.fails[passing]:
+                return self.give_up("The end that should pass can no longer be tested")
+        return Conclusion(
+            Outcome.NO_REGRESSION,
+            f"Both ends fail in the same way: the {conclusions.end_name(self._graph, passing)} "
+            f"{self._tally(passing)}, and the {conclusions.end_name(self._graph, failing)} "
+            f"{self._tally(failing)}.",
+            failure=self._failure(),
+        )
+
+    def _predates_range(self, node: int) -> Conclusion:
+        does = "passes" if self._options.find is Find.FIX else "fails in the same way"
+        return replace(conclusions.predates_range(self._graph, node, does), failure=self._failure())
+
+    def _hidden(self, suspects: Mask, blockers: Mask, posterior: Posterior) -> Conclusion:
+        conclusion = conclusions.hidden(self._graph, self._ledger, suspects, blockers)
+        reason = conclusion.reason
+        if conclusion.adjacent_failures and not self._options.any_failure:
+            reason += " If the other failure is the same one reworded, use --any-failure."
+        return replace(conclusion, reason=reason, failure=self._failure_given(posterior.leader))
+
+    def _found(self, node: int, posterior: Posterior) -> Conclusion:
+        commit = self._graph.commits[node]
+        parents = "".join(
+            f"; its parent {self._graph.commits[parent]} {self._tally(parent)}"
+            for parent in self._graph.parents(node)
+        )
+        confidence = float(posterior.groups[posterior.leader]) if self._evidence.repeatable else 1.0
+        return Conclusion(
+            Outcome.FOUND,
+            f"{commit} {self._tally(node)}{parents}.",
+            culprits=(Culprit(commit, min(confidence, 1.0)),),
+            candidates=(commit,),
+            failure=self._failure_given(posterior.leader),
+        )

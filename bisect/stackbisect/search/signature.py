@@ -1,0 +1,126 @@
+"""Finding the line of output that says what went wrong, and dropping what varies between runs."""
+
+import re
+
+_LONGEST_LINE = 500
+_ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+# What launchers and loggers put in front of a line.
+_PREFIXES = re.compile(
+    r"""^(?:\s*(?:
+        (?:\w{3}\ \w{3}\ [ \d]\d\ [\d:]{8}\ \d{4})?\[[\d,]+\]<std(?:out|err)>:  # horovodrun, mpirun
+      | \[(?:rank|default)\ ?\d+\]:?                                            # torchrun
+      | \[[\w.-]+:\d+\](?:\ ?\[[ \d]+\])?                                       # Open MPI
+      | [\w.-]+:\d+:\d+\ \[\d+\]                                                # NCCL
+      | [IWEF]\d{4}\ [\d:.]+\ +\d+                                              # glog
+      | ==\d+==                                                                 # sanitizers
+      | \d+:(?=\ )                                                              # srun --label
+    ))+""",
+    re.VERBOSE,
+)
+
+_UNITS = r"(?:[nuµm]?s|secs?|seconds?|min|minutes?|[kmgt]i?b(?:it|ps)?|bytes?|ops|it|%)"
+_COUNTERS = r"pid|tid|process|thread|rank|worker|port|line|seed|iteration|attempt|took|elapsed"
+_CODES = r"(?<!code )(?<!errno )(?<!error )(?<!status )(?<!test )(?<!case )"
+
+# Applied in order. Small whole numbers stay: they are more often codes or names than measurements.
+_REPLACEMENTS = tuple(
+    (re.compile(pattern, re.IGNORECASE), replacement)
+    for pattern, replacement in (
+        (
+            r"\b\d{4}[-/]\d\d[-/]\d\d(?:[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?)?",
+            "<time>",
+        ),
+        (r"\b(?:mon|tue|wed|thu|fri|sat|sun) \w{3} +\d+\b", "<time>"),
+        (r"\b\d+:\d\d:\d\d(?:[.,]\d+)?\b", "<time>"),
+        (r"(?:/var)?/(?:tmp|dev/shm)/[\w.+@=-]+(?![\w.+@=/-])", "<tmp>"),
+        # Each revision is built in a directory of its own, so only a path's last part is stable.
+        (r"(?<![\w.:/>-])/(?:[\w.+@=~-]*/)+", ".../"),
+        (r"\btmp[._-]?(?=[a-z_]*\d)\w{6,}|\btmp\w{8}\b", "<tmp>"),
+        (r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", "<id>"),
+        (r"\b0x[0-9a-f]{5,}\b|(?<=\+)0x[0-9a-f]+\b", "<address>"),
+        (r"\b(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{7,}\b", "<id>"),
+        (r"\[?\b\d{1,3}(?:\.\d{1,3}){3}\b\]?(?::\d+)?|\blocalhost:\d+", "<host>"),
+        (r"(\.[a-z][\w+]*|\bmakefile|\.txt)(?:(?::\d+)+|\(\d+(?:,\d+)?\))", r"\1"),
+        (rf"\b({_COUNTERS})([ =:#(]+)\d+\b(?!\.\d)", r"\1\2<n>"),
+        (r"\b(cuda|gpu):\d+", r"\1:<n>"),
+        (rf"(?<![\w.])-?\d+(?:[.,]\d+)*(?:e[+-]?\d+)? ?{_UNITS}(?!\w)", "<n>"),
+        (r"(?<![\w.])-?\d+(?:\.\d+(?:e[+-]?\d+)?|e[+-]?\d+)(?!\w|\.\d)", "<n>"),
+        (rf"(?<![\w.-]){_CODES}-?(?:\d{{1,3}}(?:,\d{{3}})+|\d{{4,}})(?!\w|\.\d)", "<n>"),
+        (r"\s+", " "),
+    )
+)
+
+_EXCEPTION = re.compile(r"^(?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception|Interrupt|Failure)(?::|$)")
+
+# Kinds of error line, most telling first. The first line of a kind is the cause of the later ones,
+# except among Python's exceptions, where the last is the one that was not handled.
+_KINDS = (
+    re.compile(r"\S(?::\d+|\(\d+\)): (?:fatal )?error\b|undefined reference to|^nvcc fatal"),
+    re.compile(r"^CMake Error|^error\[E\d+\]"),
+    re.compile(r"^E {3}"),
+    _EXCEPTION,
+    re.compile(r"Sanitizer:|Assertion .* failed|^what\(\):|panicked at|^panic:|Check failed"),
+    re.compile(r"(?i)segmentation fault|bus error|illegal instruction|floating point exception"),
+    re.compile(r"(?i)(?:^|[\]:] )(?:fatal|error|fail|failed|failure)\b|^not ok\b|^--- FAIL"),
+    re.compile(
+        r"(?i)\b(?:error|fatal|fail(?:s|ed|ure)?|abort(?:ed)?|assert(?:ion)?|mismatch|wrong|cannot"
+        r"|unable to|not found|no such|denied|timed out|(?:un)?expected|NCCL WARN)\b"
+        r"|(?-i:\wError\b)"
+    ),
+)
+
+# Lines that only pass on the news of an error that was printed elsewhere.
+_ECHOES = re.compile(
+    r"CalledProcessError|ChildFailedError|one or more processes exited|has been shut down"
+    r"|Connection (?:closed|reset) by peer|subprocess-exited-with-error|^g?make(?:\[\d+\])?: \*\*\*"
+    r"|Failed building wheel|Failed to build|ld returned \d+ exit|^ninja: build stopped"
+    r"|failed with exit (?:code|status)|^FAILED \((?:failures|errors)=|^=+ .* =+$"
+)
+_HARMLESS = re.compile(
+    r"(?i)\b(?:0|no) (?:errors?|fail\w*)\b|\b(?:errors?|fail\w*) ?[:=] ?0(?![\w.])"
+    r"|(?:^|: )(?:\w*warning|note):|^-- |-Werror\b(?!=)"
+)
+
+
+def normalise(text: str) -> str:
+    """The text without addresses, PIDs, times, directories, line numbers or measured values."""
+    lines = []
+    for line in map(_bare, text.splitlines()):
+        for pattern, replacement in _REPLACEMENTS:
+            line = pattern.sub(replacement, line)
+        lines.append(line)
+    return " ".join(filter(None, lines))
+
+
+def error_line(output: str) -> str:
+    """The most telling error line of the output, or "" if no line looks like an error."""
+    lines = [line for line in map(_bare, output.splitlines()) if line]
+    for echoes in (False, True):
+        for kind in _KINDS:
+            found = [
+                index
+                for index, line in enumerate(lines)
+                if kind.search(line)
+                and bool(_ECHOES.search(line)) == echoes
+                and (kind not in _KINDS[-2:] or not _HARMLESS.search(line))
+            ]
+            if found:
+                return _with_context(lines, found[-1] if kind is _EXCEPTION else found[0])
+    return ""
+
+
+def _bare(line: str) -> str:
+    return _PREFIXES.sub("", _ANSI.sub("", line[: 2 * _LONGEST_LINE])).strip()[:_LONGEST_LINE]
+
+
+def _with_context(lines: list[str], index: int) -> str:
+    """The line, completed from a neighbour where it would read the same for any error."""
+    line = lines[index].removeprefix("E   ").strip()
+    if line.endswith(":") and index + 1 < len(lines):
+        return f"{line} {lines[index + 1].removeprefix('E   ').strip()}"
+    if _EXCEPTION.fullmatch(line):
+        source = [text for text in lines[max(0, index - 2) : index] if text.strip("^~ ")]
+        if source:
+            return f"{line}: {source[-1].removeprefix('>').strip()}"
+    return line

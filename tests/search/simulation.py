@@ -1,0 +1,128 @@
+"""Simulated histories and tests, and a loop that drives a search over them."""
+
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from stackbisect.search.engine import Search
+from stackbisect.search.model import Conclusion, History, Options, Status, Step, Trial
+
+Behaviour = Callable[[str], Trial]
+
+BUG = "the bug"
+DEFAULTS = Options()
+
+
+@dataclass(frozen=True)
+class Result:
+    conclusion: Conclusion
+    trials: tuple[Trial, ...]
+    steps: tuple[Step, ...]
+
+    @property
+    def blamed(self) -> list[str]:
+        return [culprit.commit for culprit in self.conclusion.culprits]
+
+    @property
+    def builds(self) -> int:
+        return sum(trial.build_seconds is not None for trial in self.trials)
+
+    @property
+    def runs(self) -> int:
+        return sum(trial.status is not Status.BUILD_FAILED for trial in self.trials)
+
+    def tries(self, commit: str) -> int:
+        return sum(trial.commit == commit for trial in self.trials)
+
+
+def line(length: int) -> History:
+    """Commits "1" to `length` in a row, after the old end "0"."""
+    return History("0", str(length), {str(n): (str(n - 1),) for n in range(length, 0, -1)})
+
+
+def branching(size: int, rng: random.Random, branches: int = 4, merges: float = 0.2) -> History:
+    """About `size` commits on branches that fork from and merge into each other at random."""
+    parents: dict[str, tuple[str, ...]] = {}
+    tips = ["0"]
+
+    def commit(*on: str) -> str:
+        name = str(len(parents) + 1)
+        parents[name] = tuple(dict.fromkeys(on))
+        return name
+
+    while len(parents) + len(tips) <= size:
+        here, there = rng.randrange(len(tips)), rng.randrange(len(tips))
+        if here != there and rng.random() < merges:
+            tips[here] = commit(tips[here], tips[there])
+            if there and rng.random() < 0.5:
+                del tips[there]
+        elif len(tips) < branches and rng.random() < merges:
+            tips.append(commit(tips[here]))
+        else:
+            tips[here] = commit(tips[here])
+    while len(tips) > 1:
+        tips[0] = commit(tips[0], tips.pop())
+    return History("0", tips[0], dict(reversed(parents.items())))
+
+
+def descendants(history: History, commit: str) -> set[str]:
+    """The commit and every commit of the range that reaches it."""
+    found = {commit}
+    for child in reversed(list(history.parents)):
+        if not found.isdisjoint(history.parents[child]):
+            found.add(child)
+    return found
+
+
+def passed(commit: str) -> Trial:
+    return Trial(commit, Status.PASSED)
+
+
+def failed(commit: str, signature: str = BUG) -> Trial:
+    return Trial(commit, Status.FAILED, signature)
+
+
+def failing(commits: Iterable[str], status: Status = Status.FAILED) -> Behaviour:
+    bad = set(commits)
+    return lambda commit: Trial(commit, status, BUG) if commit in bad else passed(commit)
+
+
+def flaky(commits: Iterable[str], rng: random.Random, bad: float, good: float = 0.0) -> Behaviour:
+    """A test that fails at the rate `bad` on these commits and `good` on the others."""
+    rates = dict.fromkeys(commits, bad)
+    return lambda c: failed(c) if rng.random() < rates.get(c, good) else passed(c)
+
+
+def broken(behaviour: Behaviour, commits: Iterable[str], status: Status) -> Behaviour:
+    """The behaviour, except that these commits end with this status for another reason."""
+    unusable = set(commits)
+    return lambda c: Trial(c, status, "another bug") if c in unusable else behaviour(c)
+
+
+def span(first: int, last: int) -> list[str]:
+    return [str(n) for n in range(first, last + 1)]
+
+
+def drive(
+    history: History,
+    behaviour: Behaviour,
+    options: Options = DEFAULTS,
+    build_seconds: float = 0.0,
+    cached: Iterable[str] = (),
+) -> Result:
+    """Run a search to its end. Each run takes a second."""
+    built = set(cached)
+    search = Search(history, options, built)
+    trials: list[Trial] = []
+    steps: list[Step] = []
+    elapsed = 0.0
+    while isinstance(step := search.decide(elapsed), Step):
+        assert 0 < len(set(step.commits)) == len(step.commits) <= options.jobs
+        steps.append(step)
+        for commit in step.commits:
+            building = None if commit in built else build_seconds
+            built.add(commit)
+            trials.append(replace(behaviour(commit), build_seconds=building, run_seconds=1.0))
+            search.record(trials[-1])
+            elapsed += 1.0 + (building or 0.0)
+    return Result(step, tuple(trials), tuple(steps))
