@@ -1,0 +1,53 @@
+"""One compiled form of a kernel, and the rules for which GPUs and drivers can use it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+# The first driver branch that reads each PTX version, from the PTX ISA's release history.
+_FIRST_DRIVERS = {
+    (6, 0): 384, (6, 1): 387, (6, 2): 396, (6, 3): 410, (6, 4): 418, (6, 5): 440,
+    (7, 0): 445, (7, 1): 455, (7, 2): 460, (7, 3): 465, (7, 4): 470, (7, 5): 495,
+    (7, 6): 510, (7, 7): 515, (7, 8): 520,
+    (8, 0): 525, (8, 1): 530, (8, 2): 535, (8, 3): 545, (8, 4): 550, (8, 5): 555,
+    (8, 6): 565, (8, 7): 570, (8, 8): 575,
+    (9, 0): 580,
+}  # fmt: skip
+
+
+@dataclass(frozen=True, order=True)
+class Code:
+    """Machine code, or PTX when it has a `ptx_version`.
+
+    `sm` is 70 for compute capability 7.0. `suffix` is "a" for code tied to that very GPU, "f"
+    for code tied to its family, or empty.
+    """
+
+    sm: int
+    suffix: str = ""
+    ptx_version: tuple[int, ...] = ()
+
+    @property
+    def is_ptx(self) -> bool:
+        return bool(self.ptx_version)
+
+    @property
+    def label(self) -> str:
+        return f"PTX {self.sm}{self.suffix}" if self.is_ptx else f"sm_{self.sm}{self.suffix}"
+
+    @property
+    def first_driver(self) -> int:
+        """The oldest driver that compiles this PTX; a lower bound for versions yet to come."""
+        known = (first for version, first in _FIRST_DRIVERS.items() if version <= self.ptx_version)
+        return max(known, default=0)
+
+    def suits(self, gpu_sm: int) -> bool:
+        if self.suffix == "a":
+            return gpu_sm == self.sm
+        crosses_generations = self.is_ptx and not self.suffix
+        return gpu_sm >= self.sm and (crosses_generations or gpu_sm // 10 == self.sm // 10)
+
+
+def list_codes(codes: Iterable[Code]) -> str:
+    """Such as "sm_50, sm_70, PTX 80", or "none"."""
+    ordered = sorted(codes, key=lambda code: (code.is_ptx, code))
+    return ", ".join(dict.fromkeys(code.label for code in ordered)) or "none"

@@ -1,0 +1,115 @@
+"""Finds the ELF files and static libraries in a file, a wheel or a directory."""
+
+import lzma
+import os
+import re
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from stackbisect.binaries import archive, elf
+from stackbisect.binaries.region import BinaryError, Region
+
+Visitor = Callable[[str, Region], None]
+
+_ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
+_HEAD_SIZE = 64
+_LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
+# zipfile lets each decompressor's own error through, and reports encryption as a RuntimeError.
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
+
+
+def visit_binaries(path: Path, visit: Visitor) -> None:
+    """Call `visit` with the name and contents of each binary. Errors name the file at fault."""
+    with _blaming(str(path)):
+        if path.is_dir():
+            _visit_directory(path, visit)
+        elif path.is_file():
+            _visit_named_file(path, visit)
+        else:
+            path.stat()
+            raise BinaryError("it is not a regular file")
+
+
+def _visit_named_file(path: Path, visit: Visitor) -> None:
+    with path.open("rb") as file:
+        region = Region.of_file(file)
+        head = region.head(_HEAD_SIZE)
+        if head.startswith(_ZIP_MAGICS):
+            _visit_wheel(path, "", visit)
+        elif head.startswith((elf.MAGIC, archive.MAGIC)):
+            visit(path.name, region)
+        elif head.startswith(archive.THIN_MAGIC):
+            raise BinaryError("it is a thin archive, which only lists its objects")
+        else:
+            kinds = "an ELF file, a static library or a wheel"
+            raise BinaryError(f"it is not {kinds}" if head else "it is empty")
+
+
+def _visit_directory(root: Path, visit: Visitor) -> None:
+    for path in _distinct_files(root):
+        name = str(path.relative_to(root))
+        with _blaming(name), path.open("rb") as file:
+            region = Region.of_file(file)
+            if path.suffix == ".whl":
+                _visit_wheel(path, f"{name}/", visit)
+            elif _is_binary(name, region.head(_HEAD_SIZE)):
+                visit(name, region)
+
+
+def _distinct_files(root: Path) -> list[Path]:
+    """Each regular file once, under its own name in preference to a link's."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    paths = []
+    for folder, folders, names in os.walk(root, onerror=fail):
+        folders[:] = [name for name in folders if name != ".git"]
+        paths += [Path(folder, name) for name in names]
+    distinct: dict[tuple[int, int], Path] = {}
+    for path in sorted(filter(Path.is_file, paths), key=lambda path: (path.is_symlink(), path)):
+        status = path.stat()
+        distinct.setdefault((status.st_dev, status.st_ino), path)
+    return list(distinct.values())
+
+
+def _visit_wheel(path: Path, prefix: str, visit: Visitor) -> None:
+    try:
+        with zipfile.ZipFile(path) as wheel:
+            for member in wheel.infolist():
+                with _blaming(member.filename), wheel.open(member) as packed:
+                    head = packed.read(_HEAD_SIZE)
+                    if not _is_binary(member.filename, head):
+                        continue
+                    # Seeking backwards in a packed member would unpack it again from the start.
+                    with tempfile.TemporaryFile() as unpacked:
+                        unpacked.write(head)
+                        shutil.copyfileobj(packed, unpacked)
+                        visit(prefix + member.filename, Region.of_file(unpacked))
+    except _ZIP_ERRORS as error:
+        raise BinaryError(f"the wheel is damaged ({error or 'it is cut short'})") from error
+
+
+def _is_binary(name: str, head: bytes) -> bool:
+    if head.startswith((elf.MAGIC, archive.MAGIC)):
+        return True
+    # A linker script may be named like a library. Passing over a ruined one would hide its kernels.
+    is_text = len(head) > len(elf.MAGIC) and all(byte >= 9 for byte in head)
+    if _LIBRARY_NAME.search(name) and not is_text:
+        raise BinaryError("it is named like a library, but is not an ELF file")
+    return False
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BinaryError as error:
+        raise BinaryError(f"{name}: {error}") from error
+    except OSError as error:
+        raise BinaryError(f"{name}: {error.strerror or error}") from error

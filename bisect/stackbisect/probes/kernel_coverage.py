@@ -1,0 +1,180 @@
+"""The kernel-coverage probe: has every CUDA kernel in the build code that the cell's GPUs run?"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stackbisect.binaries.code import list_codes
+from stackbisect.binaries.coverage import Coverage, KernelGroup, group_kernels
+from stackbisect.binaries.inventory import Inventory, read_inventory
+from stackbisect.binaries.region import BinaryError
+from stackbisect.config.cell import Gpu
+from stackbisect.observation import Observation, Table, Verdict
+from stackbisect.probes.base import Target, Traits
+
+_NAMES_IN_A_SENTENCE = 3
+_ROWS_OF_EVIDENCE = 40
+_PROOF = "This is read from the binaries: no kernel was run, and nothing was seen to go wrong."
+_CONSEQUENCES = {
+    Coverage.JIT: "Kernels with only PTX run through the driver's JIT compiler, which must be "
+    "installed and know that PTX version.",
+    Coverage.SPECIALISED: "Kernels compiled only for `a` or `f` targets, beside ordinary ones, "
+    "are taken to be launched only on those GPUs.",
+    Coverage.PTX_TOO_NEW: "PTX that is newer than the driver loads only with NVIDIA's forward "
+    "compatibility package.",
+    Coverage.RELOCATABLE: "Kernels with only relocatable code run only if the host's driver can "
+    "link them at load time, so one host may be right and another wrong.",
+    Coverage.NOTHING: "A kernel with no code for a GPU fails if it is launched there; whether it "
+    "is launched is not known.",
+}
+
+
+class KernelCoverage:
+    name = "kernel-coverage"
+    traits = Traits(static=True, needs_cuda=True)
+
+    def observe(self, target: Target) -> Observation:
+        observation = _observe(target)
+        _write_account(target.log, target.built, observation)
+        return observation
+
+
+@dataclass(frozen=True)
+class _Finding:
+    """The kernels that one GPU finds in one state short of machine code."""
+
+    gpu: Gpu
+    coverage: Coverage
+    groups: list[KernelGroup]
+
+
+def judge(
+    inventory: Inventory,
+    gpus: Sequence[Gpu],
+    driver: str | None = None,
+    most_rows: int | None = _ROWS_OF_EVIDENCE,
+) -> Observation:
+    """The verdict on `inventory` for `gpus`. `driver` is a branch or a full version."""
+    if not inventory.kernels:
+        return Observation(Verdict.NOT_RUN, " ".join(["no CUDA kernels found.", *inventory.notes]))
+    gpus = list(dict.fromkeys(gpus))
+    branch = int(digits[0]) if (digits := re.match(r"\d+", driver or "")) else None
+    groups = group_kernels(inventory.kernels)
+    findings = _find(groups, gpus, branch)
+    risks = [finding for finding in findings if finding.coverage.at_risk]
+    consequences = dict.fromkeys(_CONSEQUENCES[finding.coverage] for finding in findings)
+    return Observation(
+        Verdict.AT_RISK if risks else Verdict.PASS,
+        _describe_risks(risks, branch) if risks else _describe_pass(groups, gpus, findings),
+        signature="; ".join(sorted({f"sm_{risk.gpu.sm}: {risk.coverage}" for risk in risks})),
+        evidence=_evidence(groups, gpus, branch, most_rows),
+        caveat=" ".join([_PROOF, *consequences, *inventory.notes]),
+    )
+
+
+def _observe(target: Target) -> Observation:
+    if not target.cell.gpus:
+        return Observation(Verdict.NOT_RUN, f"cell {target.cell.id} names no GPU to judge for")
+    try:
+        inventory = read_inventory(target.built)
+    except BinaryError as error:
+        return Observation(Verdict.NOT_RUN, f"the build cannot be read: {error}")
+    return judge(inventory, target.cell.gpus, target.cell.driver)
+
+
+def _find(groups: list[KernelGroup], gpus: Sequence[Gpu], branch: int | None) -> list[_Finding]:
+    return [
+        _Finding(gpu, coverage, found)
+        for gpu in gpus
+        for coverage in _CONSEQUENCES
+        if (found := [group for group in groups if group.coverage(gpu.sm, branch) is coverage])
+    ]
+
+
+def _describe_pass(groups: list[KernelGroup], gpus: list[Gpu], findings: list[_Finding]) -> str:
+    aside = {g for f in findings if f.coverage is Coverage.SPECIALISED for g in f.groups}
+    count = sum(group.count for group in groups if group not in aside)
+    subject = "the one kernel has" if count == 1 else f"all {count} kernels have"
+    clauses = [f"{subject} ready-to-run code for {_name_gpus(gpus)}"]
+    if through_jit := [finding.gpu for finding in findings if finding.coverage is Coverage.JIT]:
+        clauses.append(f"on {_name_gpus(through_jit)} that relies on the driver compiling PTX")
+    if aside:
+        clauses.append(f"{sum(group.count for group in aside)} more, made for particular GPUs only")
+    return "; ".join(clauses)
+
+
+def _describe_risks(risks: list[_Finding], branch: int | None) -> str:
+    """One clause for all the GPUs that find the same kernels in the same state."""
+    alike: dict[tuple[Coverage, tuple[KernelGroup, ...]], list[Gpu]] = {}
+    for risk in risks:
+        alike.setdefault((risk.coverage, tuple(risk.groups)), []).append(risk.gpu)
+    return "; ".join(
+        f"{_name_kernels(groups)} no ready-to-run code for {_name_gpus(gpus)}: "
+        + _what_is_there(coverage, groups, gpus, branch)
+        for (coverage, groups), gpus in alike.items()
+    )
+
+
+def _what_is_there(
+    coverage: Coverage, groups: Sequence[KernelGroup], gpus: list[Gpu], branch: int | None
+) -> str:
+    ready = {code for group in groups for code in group.ready}
+    relocatable = {code for group in groups for code in group.relocatable}
+    if coverage is Coverage.PTX_TOO_NEW:
+        needed = min(code.first_driver for code in ready if code.suits(gpus[0].sm))
+        return f"only PTX that needs driver {needed} or newer, and the driver is {branch}"
+    elsewhere = f"ready code for {list_codes(ready)} alone" if ready else "no ready code at all"
+    if coverage is Coverage.RELOCATABLE:
+        suitable = [code for code in relocatable if any(code.suits(gpu.sm) for gpu in gpus)]
+        return f"only relocatable code for {list_codes(suitable)}, and {elsewhere}"
+    if relocatable:
+        return f"{elsewhere}, and relocatable code for {list_codes(relocatable)}"
+    return elsewhere
+
+
+def _name_kernels(groups: Sequence[KernelGroup]) -> str:
+    """The subject and verb of a sentence."""
+    names = sorted({group.name for group in groups})
+    if len(names) > _NAMES_IN_A_SENTENCE + 1:
+        names[_NAMES_IN_A_SENTENCE:] = [f"{len(names) - _NAMES_IN_A_SENTENCE} more"]
+    count = sum(group.count for group in groups)
+    return f"{names[0]} has" if count == 1 else f"{count} kernels ({_in_words(names)}) have"
+
+
+def _name_gpus(gpus: Sequence[Gpu]) -> str:
+    return _in_words(
+        [gpu.name if gpu.name == f"sm_{gpu.sm}" else f"{gpu.name} (sm_{gpu.sm})" for gpu in gpus]
+    )
+
+
+def _in_words(items: Sequence[str]) -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
+
+
+def _evidence(
+    groups: list[KernelGroup], gpus: list[Gpu], branch: int | None, most_rows: int | None
+) -> tuple[Table, ...]:
+    """A table for each file. Kernels at risk come first, so that a limit cuts the others."""
+    ranked = sorted(groups, key=lambda g: not any(g.coverage(x.sm, branch).at_risk for x in gpus))
+    rows: dict[str, list[tuple[str, ...]]] = {}
+    for group in ranked[:most_rows]:
+        codes = (list_codes(group.ready), list_codes(group.relocatable))
+        states = (str(group.coverage(gpu.sm, branch)) for gpu in gpus)
+        rows.setdefault(group.file, []).append((group.name, str(group.count), *codes, *states))
+    on_gpus = (f"on {gpu.name}" for gpu in gpus)
+    columns = ("kernel", "instances", "ready to run", "relocatable", *on_gpus)
+    tables = []
+    for file, shown in rows.items():
+        total = sum(group.file == file for group in groups)
+        cut = f" (first {len(shown)} of {total} rows)" if len(shown) < total else ""
+        tables.append(Table(f"Kernels in {file}{cut}", columns, tuple(shown)))
+    return tuple(tables)
+
+
+def _write_account(log: Path, built: Path, observation: Observation) -> None:
+    lines = [f"kernel-coverage of {built}", f"{observation.verdict}: {observation.summary}"]
+    for table in observation.evidence:
+        lines += [table.title, *(f"  {' | '.join(row)}" for row in (table.columns, *table.rows))]
+    with log.open("a", encoding="utf-8", errors="replace") as file:
+        file.writelines(f"{line}\n" for line in [*lines, observation.caveat] if line)
