@@ -1,5 +1,6 @@
 """Simulated histories and tests, and a loop that drives a search over them."""
 
+import math
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -97,6 +98,25 @@ def broken(behaviour: Behaviour, commits: Iterable[str], status: Status) -> Beha
     """The behaviour, except that these commits end with this status for another reason."""
     unusable = set(commits)
     return lambda c: Trial(c, status, "another bug") if c in unusable else behaviour(c)
+
+
+def timed(
+    level: Callable[[str], float], rng: random.Random, noise: float = 0.0, drift: float = 0.0
+) -> Behaviour:
+    """A metric with relative `noise`, on a machine whose speed wanders by `drift` a run.
+
+    The speed takes a random step of that size, and creeps one way by a fifth of it.
+    """
+    creep = rng.choice((-1, 1)) * drift / 5
+    slowness = 0.0
+
+    def measure(commit: str) -> Trial:
+        nonlocal slowness
+        slowness += rng.gauss(creep, drift)
+        value = level(commit) * math.exp(slowness + rng.gauss(0, noise))
+        return Trial(commit, Status.PASSED, metric=value)
+
+    return measure
 
 
 def span(first: int, last: int) -> list[str]:

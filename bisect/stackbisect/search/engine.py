@@ -7,6 +7,7 @@ from stackbisect.search.conclusions import counted
 from stackbisect.search.failure_search import FailureSearch
 from stackbisect.search.graph import CommitGraph
 from stackbisect.search.ledger import Ledger
+from stackbisect.search.metric_search import MetricSearch
 from stackbisect.search.model import Conclusion, History, Options, Outcome, Step, Trial
 
 
@@ -22,7 +23,8 @@ class Search:
         self._options = options
         graph = CommitGraph(history)
         self._ledger = Ledger(graph, cached)
-        self._strategy = FailureSearch(graph, self._ledger, options)
+        strategy = MetricSearch if options.by_metric else FailureSearch
+        self._strategy: MetricSearch | FailureSearch = strategy(graph, self._ledger, options)
 
     def record(self, trial: Trial) -> None:
         """Take in a trial, whether or not it was asked for."""

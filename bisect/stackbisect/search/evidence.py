@@ -59,7 +59,7 @@ class Evidence:
         self.fails: Floats = np.zeros(graph.size)
         self.passes: Floats = np.zeros(graph.size)
         self.testability = Testability(graph.size)
-        self.partition = Partition(graph, graph.prior)
+        self.partition = Partition(graph)
 
     @property
     def repeatable(self) -> bool:

@@ -15,9 +15,9 @@ class Partition:
     `reaches[g, column[t]]` is 1 when tested node `t` has the change if the culprit is in group `g`.
     """
 
-    def __init__(self, graph: CommitGraph, prior: Floats) -> None:
+    def __init__(self, graph: CommitGraph) -> None:
         self._graph = graph
-        self._prior = prior
+        self._prior = graph.prior
         self.column: dict[int, int] = {}
         self.reaches: Floats = np.zeros((1, 0))
         self._regroup(np.zeros(graph.size, dtype=np.intp))
