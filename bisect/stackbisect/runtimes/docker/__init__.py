@@ -1,0 +1,1 @@
+"""The Docker runtime: images made from templates, and a container for each task."""

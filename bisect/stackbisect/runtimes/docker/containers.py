@@ -1,0 +1,153 @@
+"""Runs a task in a container of its own, which is removed however the task ends."""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from docker.errors import APIError
+
+from stackbisect import process
+from stackbisect.errors import InfraError
+from stackbisect.output import LineHandler, Output
+from stackbisect.process import Command, Completed
+from stackbisect.runtimes.base import Task
+from stackbisect.runtimes.docker import ownership
+from stackbisect.runtimes.docker.daemon import FAILURES, REMEDY, Daemon, explain, retrying
+from stackbisect.runtimes.docker.names import OWNER_LABEL
+from stackbisect.runtimes.docker.settings import Settings, host_config, settings_for, shell_line
+from stackbisect.runtimes.docker.streams import DeadlineError, follow
+
+GPU_REMEDY = (
+    "Install the NVIDIA Container Toolkit, run `sudo nvidia-ctk runtime configure "
+    "--runtime=docker` and restart Docker; or use --runtime conda."
+)
+
+
+class Containers:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._swept = False
+        self._unlimited_memlock: bool | None = None  # Unknown until a container has started.
+
+    def run(
+        self, image: str, task: Task, log: Path | None = None, on_line: LineHandler | None = None
+    ) -> Completed:
+        process.raise_if_cancelled()
+        try:
+            cleanup, name, stream, settings = retrying()(self._start, image, task)
+        except FAILURES as error:
+            raise _not_started(error, task) from error
+        started = time.monotonic()
+        with cleanup, Output(line := shell_line(settings), log, on_line) as output:
+            try:
+                status = self._follow(name, stream, output, started + task.timeout)
+                timed_out = False
+            except DeadlineError:
+                status, timed_out = -signal.SIGKILL, True
+            seconds = time.monotonic() - started
+        return Completed(status, output.text, timed_out, seconds, line)
+
+    def attach(self, image: str, task: Task) -> int:
+        """The `docker` command does the terminal's part: raw mode, resizing and signals."""
+        client = shutil.which("docker")
+        if not client:
+            raise InfraError("The `docker` command is not on PATH.", "Install Docker's client.")
+        if self._unlimited_memlock is None or task.gpus:  # Meet a refusal where it is explained.
+            self.run(image, replace(task, argv=["true"], timeout=60))
+        if "TERM" in os.environ:
+            task = replace(task, env={"TERM": os.environ["TERM"], **task.env})
+        try:
+            with self._created(self._settings(image, task), interactive=True) as name:
+                argv = [client, "start", "--attach", "--interactive", name]
+                return process.attach(Command(argv, task.timeout))
+        except FAILURES as error:
+            raise _not_started(error, task) from error
+
+    def _settings(self, image: str, task: Task) -> Settings:
+        if not self._swept:  # A killed run's container may still write to a reused directory.
+            for name in ownership.orphans(self._daemon):
+                ownership.remove_container(self._daemon, name)
+            self._swept = True
+        for path in task.writes:
+            if not path.exists():
+                path.mkdir(parents=True, exist_ok=True)
+        settings = settings_for(task, image, self._daemon.facts)
+        return replace(settings, unlimited_memlock=self._unlimited_memlock is not False)
+
+    def _start(self, image: str, task: Task) -> tuple[ExitStack, str, Iterable[bytes], Settings]:
+        settings = self._settings(image, task)
+        try:
+            with ExitStack() as cleanup:
+                name = cleanup.enter_context(self._created(settings, interactive=False))
+                listener = cleanup.enter_context(self._daemon.private_connection(timeout=60))
+                stream = listener.attach(name, stream=True)
+                self._daemon.api.start(name)
+                self._unlimited_memlock = settings.unlimited_memlock
+                return cleanup.pop_all(), name, stream, settings
+        except APIError as error:
+            if not (settings.unlimited_memlock and "rlimit" in explain(error)):
+                raise
+        # A rootless or nested daemon cannot give more locked memory than it has itself.
+        self._unlimited_memlock = False
+        return self._start(image, task)
+
+    @contextmanager
+    def _created(self, settings: Settings, interactive: bool) -> Iterator[str]:
+        # Named here, so that it can be removed even if the daemon's answer never comes.
+        name = f"stackbisect-{os.urandom(6).hex()}"
+        api = self._daemon.api
+        try:
+            api.create_container(
+                settings.image,
+                list(settings.argv),
+                name=name,
+                entrypoint=[""],
+                user=settings.user,
+                working_dir=str(settings.cwd),
+                environment={**settings.inherited, **settings.env},
+                labels={OWNER_LABEL: ownership.this_process()},
+                stdin_open=interactive,
+                tty=interactive and sys.stdin.isatty() and sys.stdout.isatty(),
+                healthcheck={"test": ["NONE"]},
+                host_config=api.create_host_config(**host_config(settings)),
+            )
+            yield name
+        finally:
+            with suppress(InfraError):  # The daemon is gone. The next run sweeps up.
+                ownership.remove_container(self._daemon, name)
+
+    def _follow(self, name: str, stream: Iterable[bytes], output: Output, deadline: float) -> int:
+        for chunk in follow(lambda: _until_broken(stream), deadline):
+            output.feed(chunk)
+        for _ in range(100):
+            answer = self._daemon.call("inspect a task", lambda api: api.inspect_container(name))
+            if not answer["State"]["Running"]:
+                if answer["State"].get("OOMKilled"):
+                    output.feed(b"\nThe kernel killed a process for lack of memory.\n")
+                return _status(answer["State"]["ExitCode"])
+            process.raise_if_cancelled()
+            time.sleep(0.05)
+        raise InfraError("The connection to a running container broke.", REMEDY)
+
+
+def _until_broken(stream: Iterable[bytes]) -> Iterator[bytes]:
+    with suppress(*FAILURES):  # The container's state then tells whether the task had ended.
+        yield from stream
+
+
+def _status(exit_code: int) -> int:
+    """The container's init reports death by signal N as 128 + N."""
+    return 128 - exit_code if 128 < exit_code < 128 + 32 else exit_code
+
+
+def _not_started(error: BaseException, task: Task) -> InfraError:
+    why = explain(error)
+    about_gpus = task.gpus and any(word in why for word in ("device driver", "nvidia", "CDI"))
+    remedy = GPU_REMEDY if about_gpus else REMEDY
+    return InfraError(f"Docker could not start a container: {why}.", remedy)

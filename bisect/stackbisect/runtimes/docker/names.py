@@ -1,0 +1,54 @@
+"""How stackbisect names and labels what it makes, so that it can tell its own from the user's.
+
+An image has a content tag (`env-KEY`, `build-KEY`), which stands for exactly what is in it.
+A request tag (`cell-KEY`, `revision-KEY`) stands for what was asked for, is known without
+resolving a package, and points at the image that was last made or pulled for that request.
+"""
+
+import re
+
+from stackbisect.errors import UsageError
+
+REPOSITORY = "stackbisect"
+CONTENT_LABEL = "stackbisect.content"  # The image's content tag.
+UNFINISHED_LABEL = "stackbisect.unfinished"  # "true" from a build's first step to its last.
+OWNER_LABEL = "stackbisect.owner"  # On a container: the process that must remove it.
+DESCRIPTION_LABEL = "org.opencontainers.image.description"
+BASE_DIGEST_LABEL = "org.opencontainers.image.base.digest"
+
+_OWN_NAME = re.compile(rf"{REPOSITORY}:(env|build|cell|revision)-[0-9a-f]{{16}}")
+_HOST = r"[A-Za-z0-9][A-Za-z0-9.-]*(?::\d+)?"
+_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_REPOSITORY = rf"(?:{_HOST}/)?{_PART}(?:/{_PART})*"
+_REFERENCE = rf"{_REPOSITORY}(?::\w[\w.-]{{0,127}})?(?:@sha256:[0-9a-f]{{64}})?"
+
+
+def image_name(kind: str, key: str) -> str:
+    return f"{REPOSITORY}:{kind}-{key}"
+
+
+def is_own_name(name: str) -> bool:
+    return bool(_OWN_NAME.fullmatch(name))
+
+
+def in_repository(name: str, repository: str) -> str:
+    """The same tag, in a registry's repository."""
+    return f"{checked_repository(repository)}:{name.rpartition(':')[2]}"
+
+
+def checked_reference(image: str) -> str:
+    if not re.fullmatch(_REFERENCE, image, re.ASCII):
+        raise UsageError(
+            f"{image!r} is not the name of an image.",
+            "Write it as Docker does, such as debian:12-slim or registry.example.com/ml/base:1.",
+        )
+    return image
+
+
+def checked_repository(repository: str) -> str:
+    if "/" not in repository or not re.fullmatch(_REPOSITORY, repository, re.ASCII):
+        raise UsageError(
+            f"{repository!r} is not a repository in a registry.",
+            "Give the host and the path, with no tag: registry.example.com/team/stackbisect.",
+        )
+    return repository

@@ -1,0 +1,218 @@
+"""The Docker runtime: finds or builds a cell's image."""
+
+import platform
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from packaging.version import Version
+
+from stackbisect.cache import content_key, locked, work_directory
+from stackbisect.config.cell import BaseKind, Cell, NcclSource
+from stackbisect.errors import InfraError, UsageError
+from stackbisect.progress import Progress
+from stackbisect.runtimes.base import RuntimeOptions
+from stackbisect.runtimes.docker import names, packages, transfers
+from stackbisect.runtimes.docker.bases import BaseImage, check_base, digests_of
+from stackbisect.runtimes.docker.containers import Containers
+from stackbisect.runtimes.docker.context import Context, environment_context, write_context
+from stackbisect.runtimes.docker.daemon import Daemon
+from stackbisect.runtimes.docker.environment import DockerEnvironment, content_name, environment_of
+from stackbisect.runtimes.docker.inspection import observe
+from stackbisect.runtimes.docker.inventory import build_lock, own_images
+from stackbisect.runtimes.docker.mounts import shares_files
+from stackbisect.runtimes.docker.templates import Templates
+from stackbisect.runtimes.lock import Lock
+from stackbisect.runtimes.specs import OLDEST_CONDA_CUDA
+
+T = TypeVar("T")
+_NOT_SHARED = "the Docker daemon does not see this machine's files"
+
+
+class DockerRuntime:
+    name = "docker"
+
+    def __init__(self, options: RuntimeOptions) -> None:
+        self._base_image = options.base_image and names.checked_reference(options.base_image)
+        self.templates = Templates(options.templates)
+        # A matrix asks the same of the daemon for thousands of cells.
+        self._answers: dict[tuple[str, ...], Any] = {}
+
+    @cached_property
+    def daemon(self) -> Daemon:
+        return Daemon()
+
+    @cached_property
+    def containers(self) -> Containers:
+        return Containers(self.daemon)
+
+    def base_name(self, cell: Cell) -> str:
+        return self._base_image or names.checked_reference(cell.base.image)
+
+    def request_name(self, cell: Cell) -> str:
+        """The tag for what the cell asks of its image. GPUs, driver and variables play no part."""
+        nccl = "source" if isinstance(cell.nccl, NcclSource) else cell.nccl
+        versions = [cell.python, cell.torch, cell.cuda, nccl, cell.gcc, cell.controller]
+        added = [cell.packages.pip, cell.packages.conda, cell.packages.apt]
+        base = [cell.base.kind, self.base_name(cell), platform.machine()]
+        return names.image_name("cell", content_key(base, versions, added, self.templates.key))
+
+    def why_unusable(self, cell: Cell) -> str | None:
+        if reason := _why_impossible(cell) or self._why_no_daemon():
+            return reason
+        if self.request_name(cell) in self._own_names():
+            return None
+        base = self.base_name(cell)
+        return self._once(("obtainable", base), lambda: self._why_no_base(base))
+
+    def cached(self, cell: Cell) -> DockerEnvironment | None:
+        if self._why_no_daemon() or not self._own_names():
+            return None
+        request = self.request_name(cell)
+        if request not in self._own_names():
+            return None
+        return self._once(("cached", request), lambda: self._current(cell))
+
+    def prepare(
+        self, cell: Cell, progress: Progress, log: Path, lock: Lock | None = None
+    ) -> DockerEnvironment:
+        self._require_usable(cell)
+        if found := self._replayed(cell, lock) if lock else self._current(cell):
+            return found
+        base = self._obtain_base(cell, lock, progress, log)
+        with progress.activity(f"resolving the packages of {cell.id}"):
+            context = self._context(cell, base, log, lock)
+        with progress.activity(f"building the image of {cell.id}") as report:
+            self._build(context, log, report)
+        if lock is None:
+            self.daemon.tag(context.name, self.request_name(cell))
+        self._answers.clear()
+        return environment_of(cell, self._inspect(context.name), self.containers)
+
+    def context(self, cell: Cell, log: Path, lock: Lock | None = None) -> Context:
+        """What `prepare` would build. Needs no daemon, but is more exact with the base at hand."""
+        if reason := _why_impossible(cell):
+            raise UsageError(f"No image can be made for {cell.id}: {reason}.", "Change the cell.")
+        name, source = self._base_source(cell, lock)
+        at_hand = not self._why_no_daemon() and self.daemon.image(source)
+        base = self._examine_base(cell, name, source) if at_hand else BaseImage(name, source)
+        return self._context(cell, base, log, lock)
+
+    def _once(self, question: tuple[str, ...], ask: Callable[[], T]) -> T:
+        try:
+            answer: T = self._answers[question]
+        except KeyError:
+            answer = self._answers[question] = ask()
+        return answer
+
+    def _own_names(self) -> set[str]:
+        return self._once(
+            ("names",), lambda: {name for image in own_images(self.daemon) for name in image.names}
+        )
+
+    def _why_no_daemon(self) -> str | None:
+        def ask() -> str | None:
+            try:
+                return None if shares_files(self.daemon) else _NOT_SHARED
+            except InfraError as error:
+                cause = error.cause.rstrip(".")
+                return cause if cause.startswith("Docker") else cause[0].lower() + cause[1:]
+
+        return self._once(("daemon",), ask)
+
+    def _why_no_base(self, base: str) -> str | None:
+        if self.daemon.image(base) or not (why := transfers.why_not_pullable(self.daemon, base)):
+            return None
+        return f"the base image {base} is not here and cannot be pulled ({why})"
+
+    def _require_usable(self, cell: Cell) -> None:
+        if reason := _why_impossible(cell):
+            raise UsageError(f"No image can be made for {cell.id}: {reason}.", "Change the cell.")
+        if not shares_files(self.daemon):
+            raise InfraError(
+                f"Builds cannot be shared with containers: {_NOT_SHARED}.",
+                "Run stackbisect on the daemon's machine, or use --runtime conda.",
+            )
+
+    def _current(self, cell: Cell) -> DockerEnvironment | None:
+        """The image last made for this request, unless its base has been replaced since."""
+        inspected = self.daemon.image(self.request_name(cell))
+        if not inspected or not (name := content_name(inspected)):
+            return None
+        environment = environment_of(cell, inspected, self.containers)
+        base = self.daemon.image(self.base_name(cell))
+        if base and environment.contents.lock.base_digest not in digests_of(base):
+            return None
+        if name not in inspected["RepoTags"]:
+            self.daemon.tag(inspected["Id"], name)
+        return environment
+
+    def _replayed(self, cell: Cell, lock: Lock) -> DockerEnvironment | None:
+        """The very image of the lock, if it is still here."""
+        if not lock.image_digest or self._base_image not in (None, lock.base_image):
+            return None
+        inspected = self.daemon.image(names.checked_reference(lock.image_digest))
+        if not inspected or content_name(inspected) not in inspected["RepoTags"]:
+            return None
+        return environment_of(cell, inspected, self.containers)
+
+    def _base_source(self, cell: Cell, lock: Lock | None) -> tuple[str, str]:
+        """The base's name, and what to ask the daemon for. Only another base outranks a lock's."""
+        if lock and lock.base_image and self._base_image in (None, lock.base_image):
+            return lock.base_image, names.checked_reference(lock.base_digest or lock.base_image)
+        return self.base_name(cell), self.base_name(cell)
+
+    def _obtain_base(
+        self, cell: Cell, lock: Lock | None, progress: Progress, log: Path
+    ) -> BaseImage:
+        name, source = self._base_source(cell, lock)
+        if not self.daemon.image(source):
+            if source.startswith("sha256:"):
+                raise InfraError(
+                    f"The lock's base image ({name}, {source[:19]}) is not here, and came from "
+                    "no registry.",
+                    "Load it with `docker load`, or name another with --base-image.",
+                )
+            with progress.activity(f"pulling {source}"):
+                transfers.pull(self.daemon, source, log)
+        return self._examine_base(cell, name, source)
+
+    def _examine_base(self, cell: Cell, name: str, source: str) -> BaseImage:
+        inspected = self._inspect(source)
+        is_own = cell.base.kind is BaseKind.OWN
+        observed = observe(self.containers, inspected["Id"], with_torch=is_own)
+        check_base(cell, name, observed)
+        digest = digests_of(inspected)[0]
+        named = self.daemon.image(name)
+        # BuildKit cannot start from a bare ID, so a local image goes by its name while it has it.
+        by_name = "@" not in digest and named and named["Id"] == inspected["Id"]
+        return BaseImage(name, name if by_name else digest, digest, observed)
+
+    def _context(self, cell: Cell, base: BaseImage, log: Path, lock: Lock | None) -> Context:
+        if lock:
+            chosen = packages.replay_packages(cell, base, lock)
+        else:
+            chosen = packages.choose_packages(cell, base, log)
+        return environment_context(cell, base, chosen, self.templates)
+
+    def _build(self, context: Context, log: Path, report: Callable[[int], None]) -> None:
+        with locked(build_lock()):
+            if not self.daemon.image(context.name):
+                with work_directory() as directory:
+                    write_context(context, self.templates, directory, log)
+                    transfers.build(self.daemon, directory, context.name, log, report)
+
+    def _inspect(self, name: str) -> dict[str, Any]:
+        if inspected := self.daemon.image(name):
+            return inspected
+        raise InfraError(f"The image {name} was removed while in use.", "Run the command again.")
+
+
+def _why_impossible(cell: Cell) -> str | None:
+    kind = cell.base.kind
+    if kind is BaseKind.PLAIN and cell.cuda and Version(cell.cuda) < OLDEST_CONDA_CUDA:
+        return f"conda-forge has no compiler for CUDA {cell.cuda}; it needs an nvidia/cuda base"
+    if kind is BaseKind.OWN and cell.packages.conda:
+        return "conda packages cannot be added to an image with its own Python"
+    return None

@@ -1,0 +1,80 @@
+"""The Jinja templates and the scripts of an image, shipped or overridden by the user."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+import jinja2
+
+from stackbisect.cache import content_key
+from stackbisect.errors import UsageError
+from stackbisect.resources import shipped
+
+_OF_REVISIONS_ONLY = ("revision.j2", "overlay.j2")
+
+
+class Templates:
+    """A file in `overrides` replaces the shipped one of the same relative path."""
+
+    def __init__(self, overrides: Path | None) -> None:
+        if overrides and not overrides.is_dir():
+            raise UsageError(
+                f"{overrides} is not a directory of templates.",
+                f"Copy the files that you want to change from {shipped('dockerfiles')}.",
+            )
+        self._directories = [shipped("dockerfiles"), *([overrides] if overrides else [])]
+        self._jinja = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(self._directories[::-1]),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        self._jinja.filters["quoted"] = quoted
+
+    @cached_property
+    def setup_files(self) -> dict[str, bytes]:
+        """What every image gets in /opt/stackbisect."""
+        return {
+            name.removeprefix("setup/"): content
+            for name, content in self._read("assemble-stack.sh", "setup/*").items()
+        }
+
+    @cached_property
+    def key(self) -> str:
+        """Changes with anything that could change an environment's image."""
+        files = self._read("*.j2") | self.setup_files
+        return content_key({n: c.hex() for n, c in files.items() if n not in _OF_REVISIONS_ONLY})
+
+    def render(self, name: str, values: Mapping[str, object]) -> str:
+        try:
+            return self._jinja.get_template(name).render(values)
+        except jinja2.TemplateSyntaxError as error:
+            problem = f"{error.filename}, line {error.lineno}: {error.message}"
+        except jinja2.TemplateNotFound as error:
+            problem = f"there is no template {error.name!r}"
+        except (jinja2.TemplateError, UnicodeDecodeError, TypeError) as error:
+            problem = str(error)
+        raise UsageError(
+            f"{name} cannot be rendered: {problem.rstrip('.')}.",
+            f"Correct the template. It can use: {', '.join(values)}.",
+        )
+
+    def _read(self, *patterns: str) -> dict[str, bytes]:
+        return {
+            path.relative_to(directory).as_posix(): path.read_bytes()
+            for directory in self._directories
+            for pattern in patterns
+            for path in sorted(directory.glob(pattern))
+            if path.is_file()
+        }
+
+
+def quoted(value: object) -> str:
+    """One word for ENV, LABEL, COPY or RUN, in which nothing is expanded."""
+    text = str(value)
+    if not text.isprintable():
+        raise UsageError(
+            f"{text!r} cannot go into a Dockerfile.", "Remove its line breaks and control codes."
+        )
+    return "'" + text.replace("'", "'\"'\"'") + "'"
