@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from stackbisect.binaries.code import Code
-from stackbisect.binaries.inventory import Kernel
+from stackbisect.binaries.modules import Kernel
 
 
 class Coverage(StrEnum):

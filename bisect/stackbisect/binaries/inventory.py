@@ -1,35 +1,18 @@
 """Lists the CUDA kernels under a path, each with the code that was compiled for it."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from stackbisect.binaries import archive, elf, ptx
-from stackbisect.binaries.code import Code
+from stackbisect.binaries import archive, elf
 from stackbisect.binaries.fatbin import Entry, Kind, fat_binaries
 from stackbisect.binaries.files import visit_binaries
+from stackbisect.binaries.modules import Kernel, join, read_module, unused_symbols
 from stackbisect.binaries.names import base_name, printable
-from stackbisect.binaries.region import BinaryError, Region
+from stackbisect.binaries.region import Region
 
 READY_SECTION = ".nv_fatbin"
 RELOCATABLE_SECTION = "__nv_relfatbin"
-
-_Module = dict[str, set[Code]]  # One fat binary: the code that it has for each kernel symbol.
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """`ready` code needs no device link, though its PTX still needs the driver's JIT compiler."""
-
-    file: str
-    symbol: str
-    ready: frozenset[Code]
-    relocatable: frozenset[Code]
-
-    @property
-    def name(self) -> str:
-        return base_name(self.symbol)
 
 
 @dataclass(frozen=True)
@@ -45,8 +28,9 @@ class _Binary:
     name: str
     is_linked: bool
     kernels: list[Kernel]
-    unused: list[Kernel]
+    unused: set[str]
     has_lto: bool
+    is_cubin: bool
 
 
 def read_inventory(path: Path) -> Inventory:
@@ -67,11 +51,13 @@ def read_inventory(path: Path) -> Inventory:
 
 def _notes(binary: _Binary) -> Iterator[str]:
     if binary.unused:
-        names = sorted({kernel.name for kernel in binary.unused})
+        names = sorted(set(map(base_name, binary.unused)))
         listed = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
         yield f"{binary.name}: left out, as the device link dropped them as unused: {listed}."
     if binary.has_lto:
         yield f"{binary.name}: its link-time optimisation (LTO) code is not read."
+    if binary.is_cubin:
+        yield f"{binary.name}: a bare cubin is not read, as its loader chooses the GPU."
 
 
 def _read(name: str, region: Region) -> _Binary:
@@ -79,63 +65,16 @@ def _read(name: str, region: Region) -> _Binary:
     is_archive = region.head(len(archive.MAGIC)) == archive.MAGIC
     parts = archive.members(region) if is_archive else [region]
     files = [elf.read_elf(part) for part in parts if part.head(len(elf.MAGIC)) == elf.MAGIC]
-    ready = _fat_binaries(files, READY_SECTION)
-    relocatable = _fat_binaries(files, RELOCATABLE_SECTION)
-    kernels, unused = _join(name, list(map(_module, ready)), list(map(_module, relocatable)))
-    return _Binary(
-        name,
-        is_linked=not is_archive and not any(file.is_object for file in files),
-        kernels=kernels,
-        unused=unused,
-        has_lto=any(entry.kind == Kind.LTO_IR for fat in ready + relocatable for entry in fat),
-    )
+    is_linked = not is_archive and not any(file.is_object for file in files)
+    ready_fat = _fat_binaries(files, READY_SECTION)
+    relocatable_fat = _fat_binaries(files, RELOCATABLE_SECTION)
+    ready, relocatable = list(map(read_module, ready_fat)), list(map(read_module, relocatable_fat))
+    unused = unused_symbols(ready, relocatable, is_linked)
+    kernels = [kernel for kernel in join(name, ready, relocatable) if kernel.symbol not in unused]
+    has_lto = any(entry.kind == Kind.LTO_IR for fat in ready_fat + relocatable_fat for entry in fat)
+    return _Binary(name, is_linked, kernels, unused, has_lto, any(f.is_cubin for f in files))
 
 
 def _fat_binaries(files: Iterable[elf.Elf], section_name: str) -> list[list[Entry]]:
     sections = [section for file in files for section in file.sections(section_name)]
     return [entries for section in sections for entries in fat_binaries(section)]
-
-
-def _module(entries: list[Entry]) -> _Module:
-    if entries and not any(entry.kind in list(Kind) for entry in entries):
-        raise BinaryError(f"a fat binary holds only code of an unknown kind ({entries[0].kind})")
-    module: _Module = defaultdict(set)
-    for entry in entries:
-        for symbol in _kernel_symbols(entry):
-            module[symbol].add(entry.code)
-    return dict(module)
-
-
-def _kernel_symbols(entry: Entry) -> set[str]:
-    if entry.kind == Kind.PTX:
-        return ptx.kernel_symbols(entry.payload().read())
-    if entry.kind == Kind.CUBIN:
-        return elf.read_elf(entry.payload()).kernel_symbols()
-    return set()
-
-
-def _join(
-    file: str, ready: list[_Module], relocatable: list[_Module]
-) -> tuple[list[Kernel], list[Kernel]]:
-    """The kernels that may be launched, and those that a device link dropped as unused.
-
-    Two ready modules are never merged: each file-local kernel needs code of its own, whatever
-    another of the same name has.
-    """
-    inputs: _Module = defaultdict(set)
-    for module in relocatable:
-        for symbol, codes in module.items():
-            inputs[symbol] |= codes
-    kernels = [
-        Kernel(file, symbol, frozenset(codes), frozenset(inputs.get(symbol, ())))
-        for module in ready
-        for symbol, codes in sorted(module.items())
-    ]
-    linked = {kernel.symbol for kernel in kernels}
-    # A link that took some of a module's kernels left the rest because nothing launches them.
-    seen_by_link = {symbol for module in relocatable if linked & module.keys() for symbol in module}
-    unused: list[Kernel] = []
-    for symbol in sorted(inputs.keys() - linked):
-        kernel = Kernel(file, symbol, frozenset(), frozenset(inputs[symbol]))
-        (unused if symbol in seen_by_link else kernels).append(kernel)
-    return kernels, unused

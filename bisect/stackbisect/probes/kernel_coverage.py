@@ -25,8 +25,8 @@ _CONSEQUENCES = {
     "compatibility package.",
     Coverage.RELOCATABLE: "Kernels with only relocatable code run only if the host's driver can "
     "link them at load time, so one host may be right and another wrong.",
-    Coverage.NOTHING: "A kernel with no code for a GPU fails if it is launched there; whether it "
-    "is launched is not known.",
+    Coverage.NOTHING: "A kernel with no code for a GPU fails if it is launched there, but a "
+    "library that picks its kernels by GPU may never launch it.",
 }
 
 
@@ -49,17 +49,14 @@ class _Finding:
     groups: list[KernelGroup]
 
 
-def judge(
-    inventory: Inventory,
-    gpus: Sequence[Gpu],
-    driver: str | None = None,
-    most_rows: int | None = _ROWS_OF_EVIDENCE,
-) -> Observation:
+def judge(inventory: Inventory, gpus: Sequence[Gpu], driver: str | None = None) -> Observation:
     """The verdict on `inventory` for `gpus`. `driver` is a branch or a full version."""
     if not inventory.kernels:
-        return Observation(Verdict.NOT_RUN, " ".join(["no CUDA kernels found.", *inventory.notes]))
+        return Observation(
+            Verdict.NOT_RUN, "no CUDA kernels found", caveat=" ".join(inventory.notes)
+        )
     gpus = list(dict.fromkeys(gpus))
-    branch = int(digits[0]) if (digits := re.match(r"\d+", driver or "")) else None
+    branch = driver_branch(driver)
     groups = group_kernels(inventory.kernels)
     findings = _find(groups, gpus, branch)
     risks = [finding for finding in findings if finding.coverage.at_risk]
@@ -68,9 +65,14 @@ def judge(
         Verdict.AT_RISK if risks else Verdict.PASS,
         _describe_risks(risks, branch) if risks else _describe_pass(groups, gpus, findings),
         signature="; ".join(sorted({f"sm_{risk.gpu.sm}: {risk.coverage}" for risk in risks})),
-        evidence=_evidence(groups, gpus, branch, most_rows),
+        evidence=_evidence(groups, gpus, branch),
         caveat=" ".join([_PROOF, *consequences, *inventory.notes]),
     )
+
+
+def driver_branch(driver: str | None) -> int | None:
+    digits = re.match(r"[0-9]+", driver or "")
+    return int(digits[0]) if digits else None
 
 
 def _observe(target: Target) -> Observation:
@@ -152,13 +154,11 @@ def _in_words(items: Sequence[str]) -> str:
     return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
 
 
-def _evidence(
-    groups: list[KernelGroup], gpus: list[Gpu], branch: int | None, most_rows: int | None
-) -> tuple[Table, ...]:
+def _evidence(groups: list[KernelGroup], gpus: list[Gpu], branch: int | None) -> tuple[Table, ...]:
     """A table for each file. Kernels at risk come first, so that a limit cuts the others."""
     ranked = sorted(groups, key=lambda g: not any(g.coverage(x.sm, branch).at_risk for x in gpus))
     rows: dict[str, list[tuple[str, ...]]] = {}
-    for group in ranked[:most_rows]:
+    for group in ranked[:_ROWS_OF_EVIDENCE]:
         codes = (list_codes(group.ready), list_codes(group.relocatable))
         states = (str(group.coverage(gpu.sm, branch)) for gpu in gpus)
         rows.setdefault(group.file, []).append((group.name, str(group.count), *codes, *states))
