@@ -4,24 +4,53 @@ import re
 from functools import cache
 
 from stackbisect.config.cell import Gpu
-from stackbisect.config.toml_file import Section, read_toml
+from stackbisect.config.tables import gpu_table
 from stackbisect.errors import UsageError, suggest
-from stackbisect.resources import shipped
 
-
-class _GpuTable(Section):
-    gpus: dict[str, int]
-
-
-@cache
-def _known() -> dict[str, int]:
-    return read_toml(shipped("matrices/tables/gpus.toml"), _GpuTable).gpus
+_BRANDS = frozenset({"NVIDIA", "TESLA", "GEFORCE", "QUADRO"})
 
 
 def find_gpu(name: str) -> Gpu:
-    """`name` is a model such as "V100", in either case, or a target such as "sm_70"."""
+    """`name` is a model such as "V100" or "rtx 4090", or a target such as "sm_70"."""
     if target := re.fullmatch(r"sm_?([1-9][0-9]{1,2})", name.lower()):
-        return Gpu(f"sm_{target[1]}", int(target[1]))
-    if name.upper() in _known():
-        return Gpu(name.upper(), _known()[name.upper()])
-    raise UsageError(f"{name!r} is not a known GPU.", suggest(name.upper(), _known()))
+        return _target(int(target[1]))
+    model = "".join(_words(name))
+    if model in _models():
+        return _models()[model]
+    remedy = f"{suggest(model, _models())} Any GPU can be given by its target, such as sm_86."
+    raise UsageError(f"{name!r} is not a known GPU.", remedy)
+
+
+def recognise_gpu(product: str) -> Gpu | None:
+    """The model in a name that the driver reports, such as "Tesla V100-SXM2-16GB"."""
+    words = _words(product)
+    starts = ("".join(words[:count]) for count in range(len(words), 0, -1))
+    return next((_models()[start] for start in starts if start in _models()), None)
+
+
+def is_data_center(gpu: Gpu) -> bool:
+    """A bare target counts if it has a data center model."""
+    capability = gpu_table().sm.get(gpu.sm)
+    models = capability.data_center if capability else ()
+    return gpu.name in models or (gpu.name == f"sm_{gpu.sm}" and bool(models))
+
+
+def _target(sm: int) -> Gpu:
+    known = gpu_table().sm
+    if sm not in known and sm < max(known):
+        closest = min(known, key=lambda each: abs(each - sm))
+        raise UsageError(f"'sm_{sm}' is not a known GPU target.", f"Did you mean 'sm_{closest}'?")
+    return Gpu(f"sm_{sm}", sm)
+
+
+def _words(name: str) -> list[str]:
+    return [word for word in re.split(r"[\s_-]+", name.upper()) if word not in _BRANDS]
+
+
+@cache
+def _models() -> dict[str, Gpu]:
+    return {
+        name: Gpu(name, sm)
+        for sm, capability in gpu_table().sm.items()
+        for name in (*capability.data_center, *capability.others)
+    }

@@ -1,62 +1,173 @@
-"""A matrix: the cells of a matrix file."""
+"""A matrix: the possible cells of a matrix file, and the reason why each other one is dropped."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from stackbisect.config.cell import Cell, Controller
-from stackbisect.config.gpus import find_gpu
-from stackbisect.config.toml_file import Section, read_toml
+from stackbisect.config import compatibility, expansion
+from stackbisect.config.cell import Cell, Packages
+from stackbisect.config.cell_id import cell_id
+from stackbisect.config.choice import Choice, make_cell
+from stackbisect.config.matrix_file import Axes, ExpectedFailure, MatrixFile, Selector
+from stackbisect.config.toml_file import read_toml
 from stackbisect.errors import UsageError, suggest
 from stackbisect.resources import shipped
 
-
-class _File(Section):
-    defaults: dict[str, str]
-    include: list[dict[str, str]]
+_MOST_CELLS = 200_000
 
 
 @dataclass(frozen=True)
 class Dropped:
-    cell: Cell
+    id: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """`expected_failures` has an entry for each cell ID that has any."""
+
     path: Path
     cells: tuple[Cell, ...]
     dropped: tuple[Dropped, ...] = ()
     warnings: tuple[str, ...] = ()
+    expected_failures: Mapping[str, tuple[ExpectedFailure, ...]] = field(default_factory=dict)
 
     def select(self, globs: Sequence[str]) -> tuple[Cell, ...]:
-        ids = [cell.id for cell in self.cells]
+        """The cells that match any glob, or all. Never empty, and each glob matches some."""
+        for glob in globs or ["*"]:
+            part = self.narrowed([glob])
+            if not part.cells:
+                first = part.dropped[0]
+                others = f", as is every cell that matches {glob!r}" if part.dropped[1:] else ""
+                raise UsageError(
+                    f"{self.path}: {first.id} is dropped{others}: {first.reason}.",
+                    "Choose another cell from `stackbisect matrix --list`, or change the file.",
+                )
+        return self.narrowed(globs).cells
+
+    def narrowed(self, globs: Sequence[str]) -> "Matrix":
+        """The part that matches any glob, dropped cells included."""
+        if not globs:
+            return self
+        ids = [*(cell.id for cell in self.cells), *(dropped.id for dropped in self.dropped)]
+        chosen: set[str] = set()
         for glob in globs:
-            if not any(fnmatchcase(name, glob) for name in ids):
-                raise UsageError(f"No cell of {self.path} matches {glob!r}.", suggest(glob, ids))
-        return tuple(c for c in self.cells if any(fnmatchcase(c.id, g) for g in globs or ["*"]))
+            if not (matches := [name for name in ids if fnmatchcase(name, glob)]):
+                raise UsageError(f"No cell of {self.path} matches {glob!r}.", _remedy(glob, ids))
+            chosen.update(matches)
+        return replace(
+            self,
+            cells=tuple(cell for cell in self.cells if cell.id in chosen),
+            dropped=tuple(dropped for dropped in self.dropped if dropped.id in chosen),
+        )
+
+    def for_release(self, project: str, release: str) -> "Matrix":
+        """Without the cells in which this release is known not to build."""
+        reasons = {c.id: compatibility.why_release_cannot(project, release, c) for c in self.cells}
+        newly = tuple(Dropped(name, reason) for name, reason in reasons.items() if reason)
+        cells = tuple(cell for cell in self.cells if not reasons[cell.id])
+        return replace(self, cells=cells, dropped=self.dropped + newly)
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """`excludable` is false for an included cell."""
+
+    cell: Cell
+    choice: Choice
+    excludable: bool
+
+    def selected_by(self, selector: Selector) -> bool:
+        return expansion.selects(selector, self.cell.id, self.choice, self.cell.env)
 
 
 def load_matrix(name_or_path: str) -> Matrix:
-    path = Path(name_or_path)
-    if not path.is_file():
-        path = shipped("matrices") / f"{name_or_path}.toml"
-    file = read_toml(path, _File)
-    return Matrix(path, tuple(_cell(file.defaults | values) for values in file.include))
-
-
-def _cell(values: dict[str, str]) -> Cell:
-    cuda = None if values["cuda"] == "none" else values["cuda"]
-    gpus = (find_gpu(values["gpu"]),) if cuda else ()
-    words = [f"cuda{cuda}" if cuda else "cpu", f"torch{values['torch']}", f"py{values['python']}"]
-    words += [f"gcc{values['gcc']}", *(gpu.name.lower() for gpu in gpus)]
-    return Cell(
-        "-".join(words),
-        values["python"],
-        values["torch"],
-        cuda,
-        gpus=gpus,
-        gcc=values["gcc"],
-        controller=Controller(values["controller"]),
+    """`name_or_path` is a file, or the name of a shipped matrix such as "default"."""
+    path = _locate(name_or_path)
+    file = read_toml(path, MatrixFile)
+    candidates = _candidates(path, file)
+    reasons = [_why_dropped(candidate, file) for candidate in candidates]
+    kept = [each for each, reason in zip(candidates, reasons, strict=True) if not reason]
+    dropped = [Dropped(c.cell.id, why) for c, why in zip(candidates, reasons, strict=True) if why]
+    warnings = [warning for each in kept for warning in compatibility.warnings_for(each.choice)]
+    expected = {
+        each.cell.id: entries
+        for each in kept
+        if (entries := tuple(filter(each.selected_by, file.expected_failure)))
+    }
+    return Matrix(
+        path,
+        tuple(each.cell for each in kept),
+        tuple(dropped),
+        (*dict.fromkeys(warnings), *_idle_selectors(file, candidates)),
+        expected,
     )
+
+
+def _locate(name_or_path: str) -> Path:
+    known = {path.stem: path for path in sorted(shipped("matrices").glob("*.toml"))}
+    # os.path answers False where Path raises: for a name that is too long, or not to be searched.
+    exists = os.path.exists(name_or_path)  # noqa: PTH110
+    if exists and not os.path.isdir(name_or_path):  # noqa: PTH112
+        return Path(name_or_path)
+    name = name_or_path.removeprefix("matrices/").removesuffix(".toml")
+    if name in known:
+        return known[name]
+    raise UsageError(
+        f"{name_or_path!r} is neither a matrix file nor a shipped matrix.",
+        f"Check the path. The shipped ones are {', '.join(known)}.",
+    )
+
+
+def _candidates(path: Path, file: MatrixFile) -> list[_Candidate]:
+    """Each cell once, in the order of the file's tables."""
+    tables: list[tuple[str, Axes, str | None]] = [("axes", file.axes, None)] if file.axes else []
+    tables += [(f"include[{index}]", each, each.id) for index, each in enumerate(file.include)]
+    if (total := sum(expansion.count(table) for _, table, _ in tables)) > _MOST_CELLS:
+        raise UsageError(
+            f"{path} multiplies out to {total:,} cells; the limit is {_MOST_CELLS:,}.",
+            "Shorten an axis, or list the combinations that matter in [[include]] tables.",
+        )
+    found: dict[str, _Candidate] = {}
+    for key, table, given_id in tables:
+        for choice in expansion.expand(table, file.defaults):
+            cell = _cell(given_id or cell_id(choice), choice, file)
+            if cell.id in found and found[cell.id].cell != cell:
+                raise UsageError(
+                    f"{path}: {key}: two different cells have the ID {cell.id!r}.",
+                    "Give an `id` to one cell only, from a table without lists.",
+                )
+            found[cell.id] = _Candidate(cell, choice, excludable=key == "axes")
+    return list(found.values())
+
+
+def _cell(name: str, choice: Choice, file: MatrixFile) -> Cell:
+    packages: Packages = sum(file.defaults.packages, Packages()) + choice.packages
+    env = expansion.variables(choice, file.defaults)
+    return make_cell(name, choice, env, packages, compatibility.why_static_only(choice))
+
+
+def _why_dropped(candidate: _Candidate, file: MatrixFile) -> str | None:
+    for index, exclude in enumerate(file.exclude if candidate.excludable else ()):
+        if candidate.selected_by(exclude):
+            return (
+                f"excluded: {exclude.reason}" if exclude.reason else f"excluded by exclude[{index}]"
+            )
+    return compatibility.why_impossible(candidate.choice)
+
+
+def _idle_selectors(file: MatrixFile, candidates: Sequence[_Candidate]) -> Iterator[str]:
+    for index, exclude in enumerate(file.exclude):
+        if not any(each.excludable and each.selected_by(exclude) for each in candidates):
+            yield f"exclude[{index}] matches no cell of [axes]"
+    for index, expected in enumerate(file.expected_failure):
+        if not any(each.selected_by(expected) for each in candidates):
+            yield f"expected-failure[{index}] matches no cell"
+
+
+def _remedy(glob: str, ids: Sequence[str]) -> str:
+    if any(glob in name for name in ids):
+        return f"A glob matches whole IDs. Did you mean '*{glob}*'?"
+    return suggest(glob, ids)

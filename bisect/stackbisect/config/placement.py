@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 
-from stackbisect.config.cell import Cell
-from stackbisect.host import Host
+from stackbisect.config import versions, wheels
+from stackbisect.config.cell import BaseKind, Cell, Gpu
+from stackbisect.config.compatibility import why_cuda_cannot
+from stackbisect.config.drivers import why_driver_cannot
+from stackbisect.config.gpus import recognise_gpu
+from stackbisect.host import Host, HostGpu
 
 
 @dataclass(frozen=True)
@@ -17,10 +21,39 @@ class GpuAccess:
 def gpu_access(cell: Cell, host: Host) -> GpuAccess:
     if not cell.cuda:
         return GpuAccess(why_not="the cell has no CUDA")
-    if not host.gpus:
+    if not host.gpus or not host.driver:
         return GpuAccess(why_not="this host has no GPU")
     if cell.static_only:
         return GpuAccess(why_not=cell.static_only)
-    wanted = {gpu.sm for gpu in cell.gpus}
-    uuids = tuple(gpu.uuid for gpu in host.gpus if gpu.sm in wanted)
-    return GpuAccess(uuids, None if uuids else "this host has other GPUs")
+    if cell.driver and not versions.within(host.driver, cell.driver):
+        return GpuAccess(
+            why_not=f"the cell is for driver {cell.driver}; this host has {host.driver}"
+        )
+    objections = {gpu.uuid: _why_not_on(gpu, cell, cell.cuda, host.driver) for gpu in host.gpus}
+    if uuids := tuple(uuid for uuid, objection in objections.items() if not objection):
+        return GpuAccess(uuids)
+    return GpuAccess(why_not="; ".join(dict.fromkeys(filter(None, objections.values()))))
+
+
+def _why_not_on(found: HostGpu, cell: Cell, cuda: str, driver: str) -> str | None:
+    """Models with one compute capability run the same code, so any of them will do."""
+    gpu = _identify(found)
+    if cell.gpus and (gpu is None or all(gpu.sm != wanted.sm for wanted in cell.gpus)):
+        names = " or ".join(wanted.name for wanted in cell.gpus)
+        return f"the cell is for {names}; this host has {found.name}"
+    if gpu is None:
+        return why_driver_cannot(cuda, driver, cell.base.kind, ())
+    wheel = cell.torch if cell.base.kind is not BaseKind.OWN else None
+    return (
+        why_cuda_cannot(cuda, gpu)
+        or why_driver_cannot(cuda, driver, cell.base.kind, [gpu])
+        or (wheels.why_static_only(wheel, cuda, (gpu,)) if wheel else None)
+    )
+
+
+def _identify(found: HostGpu) -> Gpu | None:
+    """Drivers before 510, which are all that a K80 can have, report no compute capability."""
+    by_name = recognise_gpu(found.name)
+    if found.sm is None or (by_name and by_name.sm == found.sm):
+        return by_name
+    return Gpu(found.name, found.sm)

@@ -59,8 +59,11 @@ def read_toml(path: Path, model: type[Model]) -> Model:
             f"{path} is not valid TOML: {error}.",
             'Correct that line. Text, and a version such as "1.10.2", needs quotes.',
         ) from error
+    except (ValueError, RecursionError) as error:
+        cause = f"{path} has a number that is too long, or a value nested too deep."
+        raise UsageError(cause, "Correct that value.") from error
     try:
-        return model.model_validate(document)
+        return model.model_validate(document, context={"path": path})
     except ValidationError as error:
         raise _explain(path, error.errors()[0]) from error
 

@@ -1,0 +1,186 @@
+"""Reads and checks one value of each axis of a matrix file.
+
+Values reach Dockerfiles and package managers, so each must fit a narrow pattern.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from typing import TypeVar
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from stackbisect.config import versions
+from stackbisect.config.cell import BaseKind, Controller, Gpu
+from stackbisect.config.gpus import find_gpu
+from stackbisect.config.tables import cuda_table, system_table, torch_table
+from stackbisect.config.toml_file import invalid
+from stackbisect.errors import UsageError, suggest
+
+Value = TypeVar("Value")
+
+_NUMBER = r"(0|[1-9][0-9]{0,3})"
+_VERSION = rf"{_NUMBER}(\.{_NUMBER}){{0,2}}"
+_IMAGE = (
+    r"([a-z0-9][a-z0-9.-]*:[0-9]{1,5}/)?[a-z0-9][a-z0-9._-]*(/[a-z0-9][a-z0-9._-]*)*"
+    r"(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127})?(@sha256:[0-9a-f]{64})?"
+)
+
+
+def text(value: object) -> str:
+    """Text, or a number as it was typed."""
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise invalid(f"{value!r} is not text", "Write text in quotes.")
+    return str(value)
+
+
+def matching(value: object, pattern: str, what: str, example: str) -> str:
+    given = text(value)
+    if not re.fullmatch(pattern, given):
+        raise invalid(f"{given!r} is not {what}", f"Write it like {example}.")
+    return given
+
+
+def each(value: object, read: Callable[[object], Value]) -> tuple[Value, ...]:
+    """A list of values. One value needs no brackets."""
+    if value == []:
+        raise invalid("the list is empty", "Add a value, or remove the key.")
+    return tuple(map(read, value)) if isinstance(value, list) else (read(value),)
+
+
+def cuda(value: object) -> str | None:
+    if value in ("none", "cpu"):
+        return None
+    given = matching(value, _VERSION, "a CUDA version", '"12.4", or "none" for a CPU cell')
+    known = cuda_table().releases
+    if versions.parts(given)[2:] > (9,):  # A build number of one component, as in nvcc 12.4.131.
+        raise _unknown(given, known, "CUDA release")
+    return _of_a_series(given, known, "CUDA release")
+
+
+def torch(value: object) -> str | None:
+    if value == "none":
+        return None
+    pattern = rf"{_VERSION}(\+(cpu|cu[1-9][0-9]{{2}}))?"
+    given = matching(value, pattern, "a torch version", '"1.10.2", "2.4" or "1.10.2+cu113"')
+    number, table = given.partition("+")[0], torch_table().series
+    releases = [release for series in table.values() for release in series.releases]
+    if number not in (*table, *releases) and not _beyond(number, releases):
+        raise _unknown(number, [*table, *releases], "torch release")
+    if number != given and len(versions.parts(number)) < 3:
+        raise invalid(f"{given!r} names a build but no release", 'Write it like "1.10.2+cu113".')
+    return given
+
+
+def python(value: object) -> str:
+    given = matching(value, _VERSION, "a Python version", '"3.10"')
+    return _of_a_series(given, system_table().python, "Python that the probes run on")
+
+
+def gcc(value: object) -> str:
+    given = matching(value, _VERSION, "a GCC version", '"11"')
+    known = system_table().gcc
+    if given not in known and not (given.isdigit() and versions.newer_than_all(given, known)):
+        raise _unknown(given, known, "major version of GCC in the tables")
+    return given
+
+
+def driver(value: object) -> str | None:
+    if value == "any":
+        return None
+    pattern = r"[1-9][0-9]{2}(\.[0-9]{1,3}){0,2}"
+    return matching(value, pattern, "a driver version", '"450", "450.119.04" or "any"')
+
+
+def nccl_version(value: object) -> str | None:
+    if value == "any":
+        return None
+    example = '"2.26", "2.26.2" or { git = "URL", revision = "v2.26.2-1" }'
+    return matching(value, rf"[2-9](\.{_NUMBER}){{1,3}}", "an NCCL version", example)
+
+
+def gpus(value: object) -> tuple[Gpu, ...]:
+    """One cell's GPUs: "V100", or several as "V100+A100" or as a list within the list."""
+    if value == "any":
+        return ()
+    names = each(value, text) if isinstance(value, list) else text(value).split("+")
+    return tuple(sorted(set(map(gpu, names)), key=lambda gpu: (gpu.sm, gpu.name)))
+
+
+def gpu(value: object) -> Gpu:
+    try:
+        return find_gpu(text(value))
+    except UsageError as error:
+        raise invalid(error.cause.rstrip("."), error.remedy) from error
+
+
+def system(value: object) -> str:
+    return _one_of(text(value).replace(":", ""), system_table().systems, "a known distribution")
+
+
+def base(value: object) -> BaseKind:
+    if text(value) not in (BaseKind.PLAIN, BaseKind.NVIDIA):
+        remedy = 'Write "plain" or "nvidia". A distribution goes in `os`, your image in `image`.'
+        raise invalid(f"{value!r} is not a kind of base", remedy)
+    return BaseKind(text(value))
+
+
+def image(value: object) -> str | None:
+    if value == "none":
+        return None
+    return matching(value, _IMAGE, "an image name", '"nvcr.io/nvidia/pytorch:23.10-py3"')
+
+
+def controller(value: object) -> Controller:
+    return Controller(_one_of(text(value).lower(), list(map(str, Controller)), "a controller"))
+
+
+def variable_name(value: object) -> str:
+    return matching(value, r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name", "NCCL_DEBUG")
+
+
+def variable_value(value: object) -> str | None:
+    """Any one line. Variables are handed to processes directly, and no shell reads them."""
+    if not text(value).isprintable():
+        raise invalid(f"{value!r} holds a control character", "Write one line of plain text.")
+    return None if value == "unset" else text(value)
+
+
+def pip_package(value: object) -> str:
+    what, example = "a PyPI package", '"numpy<1.24"'
+    given = matching(value, r"[A-Za-z0-9][A-Za-z0-9._,<>=!~*+\[\] -]*", what, example)
+    try:
+        Requirement(given)
+    except InvalidRequirement as error:
+        raise invalid(f"{given!r} is not {what}", f"Write it like {example}.") from error
+    return given
+
+
+def conda_package(value: object) -> str:
+    pattern = r"[a-z0-9_][a-z0-9._-]*( ?[<>=!~][A-Za-z0-9._,<>=!*+]+| [0-9][A-Za-z0-9._*]*)?"
+    return matching(value, pattern, "a conda-forge package", '"mpi4py" or "mpi4py>=3.1"')
+
+
+def apt_package(value: object) -> str:
+    pattern = r"[a-z0-9][a-z0-9+.-]*[a-z0-9+](=[0-9][A-Za-z0-9.+:~-]*)?"
+    return matching(value, pattern, "an apt package", '"libibverbs-dev"')
+
+
+def _one_of(given: str, choices: Collection[str], what: str) -> str:
+    if given not in choices:
+        raise invalid(f"{given!r} is not {what}", suggest(given, choices))
+    return given
+
+
+def _of_a_series(given: str, known: Collection[str], what: str) -> str:
+    if versions.series(given) not in known and not _beyond(given, known):
+        raise _unknown(given, known, what)
+    return given
+
+
+def _beyond(given: str, known: Iterable[str]) -> bool:
+    """Newer than the tables, which earns a warning and is no error."""
+    return len(versions.parts(given)) > 1 and versions.newer_than_all(given, known)
+
+
+def _unknown(given: str, known: Iterable[str], what: str) -> Exception:
+    return invalid(f"{given!r} is no {what}", f"Did you mean {versions.nearest(given, known)!r}?")

@@ -1,0 +1,62 @@
+"""A cell's ID. It is made from that cell's values alone, so other cells never change it."""
+
+import re
+from dataclasses import astuple
+from functools import cache
+
+from stackbisect.cache import content_key
+from stackbisect.config.cell import BaseKind, Controller, Packages
+from stackbisect.config.choice import DEFAULT_SYSTEM, Choice
+from stackbisect.config.nccl_axis import NamedSource
+
+_LONGEST_WORD = 24
+
+
+def cell_id(choice: Choice) -> str:
+    """For example `cuda12.4-torch1.10.2-py3.8-gcc11-v100`. `choice` is settled."""
+    words = [
+        f"cuda{choice.cuda}" if choice.cuda else "cpu",
+        choice.torch and f"torch{choice.torch}",
+        choice.python and f"py{choice.python}",
+        choice.gcc and f"gcc{choice.gcc}",
+        "+".join([gpu.name.lower() for gpu in choice.gpu]),
+        choice.driver and f"driver{choice.driver}",
+        choice.nccl and _nccl(choice.nccl),
+        choice.controller is not Controller.GLOO and choice.controller,
+        choice.base is BaseKind.NVIDIA and "nvidia",
+        choice.os != DEFAULT_SYSTEM and choice.os,
+        choice.image and _abridged(choice.image.rpartition("/")[2], choice.image),
+        _packages(choice.packages),
+        *[_variable(name, value) for name, value in choice.env],
+    ]
+    return "-".join([word for word in words if word])
+
+
+@cache
+def _nccl(nccl: str | NamedSource) -> str:
+    if isinstance(nccl, str):
+        return f"nccl{nccl}"
+    revision = nccl.source.revision
+    name = revision or nccl.written.rstrip("/").rpartition("/")[2]
+    return f"nccl.{_abridged(name, nccl.written, revision)}"
+
+
+@cache
+def _packages(packages: Packages) -> str:
+    specs = " ".join([*packages.pip, *packages.conda, *packages.apt])
+    return specs and f"with.{_abridged(specs, *astuple(packages))}"
+
+
+@cache
+def _variable(name: str, value: str | None) -> str:
+    if value is None:
+        return f"{name}=unset"
+    plain = re.fullmatch(rf"[A-Za-z0-9_.]{{0,{_LONGEST_WORD}}}", value)
+    return f"{name}={value if plain else _abridged(value, value)}"
+
+
+@cache
+def _abridged(hint: str, *whole: object) -> str:
+    """What can be read of a value, then a hash that tells it from values that read alike."""
+    readable = re.sub(r"[^A-Za-z0-9_]+", ".", hint).strip(".")[:_LONGEST_WORD]
+    return f"{readable}.{content_key(*whole)[:6]}".replace("..", ".").lstrip(".")

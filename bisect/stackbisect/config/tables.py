@@ -1,0 +1,99 @@
+"""The compatibility tables in `matrices/tables/`, each read once."""
+
+from functools import cache
+from pathlib import Path
+
+from stackbisect.config.toml_file import Section, read_toml
+from stackbisect.resources import shipped
+
+
+class CudaRelease(Section):
+    driver: str
+    newest_gcc: int
+    forward_compatible: tuple[int, ...] = ()
+    image: str
+    systems: tuple[str, ...]
+
+
+class CudaTable(Section):
+    newest_driver: str
+    minor_version_driver: dict[int, str]
+    releases: dict[str, CudaRelease]
+
+
+class Capability(Section):
+    generation: str
+    first_cuda: str
+    last_cuda: str | None = None
+    last_driver: str | None = None
+    data_center: tuple[str, ...] = ()
+    others: tuple[str, ...] = ()
+
+
+class GpuTable(Section):
+    sm: dict[int, Capability]
+
+
+class TorchSeries(Section):
+    releases: tuple[str, ...]
+    python: tuple[str, str]
+    cuda: str
+    nccl: str | None = None
+    sm: tuple[int, int] | None = None
+
+
+class TorchTable(Section):
+    series: dict[str, TorchSeries]
+
+
+class System(Section):
+    image: str
+    gcc: tuple[int, ...] = ()
+
+
+class SystemTable(Section):
+    python: tuple[str, ...]
+    gcc: tuple[str, ...]
+    newest_nccl: str
+    systems: dict[str, System]
+
+
+class TorchRule(Section):
+    """Releases of a project in the range `releases` build only against a torch in `torch`."""
+
+    releases: str
+    torch: str
+    reason: str
+
+
+class ProjectTable(Section):
+    torch_rules: dict[str, tuple[TorchRule, ...]]
+
+
+@cache
+def cuda_table() -> CudaTable:
+    return read_toml(_path("cuda"), CudaTable)
+
+
+@cache
+def gpu_table() -> GpuTable:
+    return read_toml(_path("gpus"), GpuTable)
+
+
+@cache
+def torch_table() -> TorchTable:
+    return read_toml(_path("torch"), TorchTable)
+
+
+@cache
+def system_table() -> SystemTable:
+    return read_toml(_path("systems"), SystemTable)
+
+
+@cache
+def project_table() -> ProjectTable:
+    return read_toml(_path("projects"), ProjectTable)
+
+
+def _path(name: str) -> Path:
+    return shipped(f"matrices/tables/{name}.toml")
