@@ -12,6 +12,7 @@ _MOST_UNTESTABLE_TRIES = 128
 
 # A spare job stays idle sooner than do something this much less useful than the first job.
 _NOT_WORTH_A_JOB = 0.01
+_TIE_BREAK = 1e-3
 
 
 def worth(bits: Floats, below: Floats, ledger: Ledger, chances: Floats) -> Floats:
@@ -51,4 +52,13 @@ def dividers(
         chances = chances * (chances >= ISLAND_CHANCE)
     weights = graph.prior * suspects
     below = graph.ancestor_sums(weights / weights.sum())
-    return best_nodes(worth(binary_entropy(below), below, ledger, chances), below, count)
+    nodes: list[int] = []
+    for slot in range(count):
+        if not chances.any():
+            break
+        # Of `count + 1` equal parts, each node is to halve two that lie side by side.
+        share = (below * (count + 1) - slot) / 2
+        bits = binary_entropy(share) + _TIE_BREAK * binary_entropy(below)
+        nodes.append(int(worth(bits, share, ledger, chances).argmax()))
+        chances[nodes[-1]] = 0.0
+    return nodes

@@ -18,7 +18,7 @@ from stackbisect.search.rates import rate_grid
 
 # Once answers have disagreed, stop at this part of the allowed doubt. The rest is spent at the
 # ends, and on flaky tests that happen to look deterministic for a whole search.
-_NOISY_DOUBT_SHARE = 0.3
+_NOISY_DOUBT_SHARE = 0.2
 
 _FAILS_TO_CONFIRM = 2
 _PASSES_TO_CONFIRM = 3
@@ -66,9 +66,11 @@ class FailureSearch:
         if posterior.no_culprit >= 1 - self._doubt(posterior):
             return self._no_culprit(posterior)
         if posterior.exact_group is None and not self._is_sure(posterior):
-            return self._weigh(posterior, self._testability.chances())
+            return self._weigh(posterior)
         suspects = self._partition.members(posterior.leader)
         if nodes := self._dividers(suspects, self._options.jobs):
+            if len(nodes) < self._options.jobs and self._repeats_owed():
+                nodes += self._best_repeats(posterior)
             return self._step(nodes, "narrowing the range", posterior)
         return self._confirm(suspects, posterior)
 
@@ -127,8 +129,12 @@ class FailureSearch:
         scores = choice.worth(posterior.information(self._graph), below, self._ledger, chances)
         return choice.best_nodes(scores, below, self._options.jobs)
 
-    def _weigh(self, posterior: Posterior, chances: Floats) -> Step | Conclusion:
-        if nodes := self._most_telling(posterior, chances):
+    def _best_repeats(self, posterior: Posterior) -> list[int]:
+        testability = self._testability
+        return self._most_telling(posterior, testability.chances() * testability.answered)
+
+    def _weigh(self, posterior: Posterior) -> Step | Conclusion:
+        if nodes := self._most_telling(posterior, self._testability.chances()):
             return self._step(nodes, "weighing answers that disagree", posterior)
         return self.give_up("No commit that could tell more can be tested")
 
@@ -143,7 +149,7 @@ class FailureSearch:
         if blockers.sum() <= _MOST_SECOND_CHANCES:
             owed += testability.doubted(blockers)
         if self._repeats_owed() or not self._is_sure(posterior):
-            owed += self._most_telling(posterior, testability.chances() * testability.answered)
+            owed += self._best_repeats(posterior)
             if not owed:
                 return self.give_up("The runs that would confirm the result cannot be repeated")
         if owed:

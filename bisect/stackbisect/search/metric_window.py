@@ -16,7 +16,7 @@ from stackbisect.search.testability import Testability
 
 # The most pairs spent on one direct comparison, and how well it should pin the difference down.
 _MOST_PAIRS = 40
-_WANTED_MARGIN = 0.3
+_WANTED_MARGIN = 0.45
 
 # A part of the change smaller than this is not pursued.
 SMALLEST_SHARE = 0.2
@@ -134,7 +134,7 @@ class Window:
         rise = self._bench.pairs.rise(self.low, self.high)
         size, margin = abs(rise.mean), rise.margin(self._bench.doubt)
         spent = rise.count >= _MOST_PAIRS
-        if size > margin and (spent or rise.margin() <= _WANTED_MARGIN * size):
+        if size > margin and (spent or margin <= _WANTED_MARGIN * size):
             if size < self._smallest:
                 return self.too_thin()
             self._direction = float(np.sign(rise.mean))
@@ -198,7 +198,7 @@ class Window:
         for parent in self._bench.graph.parents(node):
             step = self.rise(parent, node)
             spent = step.count >= _MOST_PAIRS
-            precise = spent or step.margin() <= _WANTED_MARGIN * size
+            precise = spent or step.margin(self._bench.doubt) <= _WANTED_MARGIN * size
             if precise and step.is_positive(self._bench.doubt):
                 continue
             return (

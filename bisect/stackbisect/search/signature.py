@@ -1,8 +1,12 @@
 """Finding the line of output that says what went wrong, and dropping what varies between runs."""
 
 import re
+from collections.abc import Iterator
 
-_LONGEST_LINE = 500
+# Lines are cut again once normalised, so that where the first cut fell makes no difference.
+_LONGEST_LINE = 2000
+_LONGEST_NORMALISED_LINE = 400
+
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 # What launchers and loggers put in front of a line.
@@ -42,6 +46,7 @@ _REPLACEMENTS = tuple(
         (r"\b(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{7,}\b", "<id>"),
         (r"\[?\b\d{1,3}(?:\.\d{1,3}){3}\b\]?(?::\d+)?|\blocalhost:\d+", "<host>"),
         (r"(\.[a-z][\w+]*|\bmakefile|\.txt)(?:(?::\d+)+|\(\d+(?:,\d+)?\))", r"\1"),
+        (r"(\bline \d+:) +\d+ ", r"\1 "),  # bash puts the PID here when it reports a signal
         (rf"\b({_COUNTERS})([ =:#(]+)\d+\b(?!\.\d)", r"\1\2<n>"),
         (r"\b(cuda|gpu):\d+", r"\1:<n>"),
         (rf"(?<![\w.])-?\d+(?:[.,]\d+)*(?:e[+-]?\d+)? ?{_UNITS}(?!\w)", "<n>"),
@@ -52,6 +57,7 @@ _REPLACEMENTS = tuple(
 )
 
 _EXCEPTION = re.compile(r"^(?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception|Interrupt|Failure)(?::|$)")
+_CLASS_NAME = re.compile(r"(?:\w+\.)*[A-Z]\w*(?::|$)")
 
 # Kinds of error line, most telling first. The first line of a kind is the cause of the later ones,
 # except among Python's exceptions, where the last is the one that was not handled.
@@ -69,6 +75,7 @@ _KINDS = (
         r"|(?-i:\wError\b)"
     ),
 )
+_VAGUE_KINDS = _KINDS[-2:]
 
 # Lines that only pass on the news of an error that was printed elsewhere.
 _ECHOES = re.compile(
@@ -86,32 +93,47 @@ _HARMLESS = re.compile(
 def normalise(text: str) -> str:
     """The text without addresses, PIDs, times, directories, line numbers or measured values."""
     lines = []
-    for line in map(_bare, text.splitlines()):
+    for line in _bare_lines(text):
         for pattern, replacement in _REPLACEMENTS:
             line = pattern.sub(replacement, line)
-        lines.append(line)
-    return " ".join(filter(None, lines))
+        lines.append(line.strip()[:_LONGEST_NORMALISED_LINE])
+    return " ".join(lines)
 
 
 def error_line(output: str) -> str:
     """The most telling error line of the output, or "" if no line looks like an error."""
-    lines = [line for line in map(_bare, output.splitlines()) if line]
-    for echoes in (False, True):
-        for kind in _KINDS:
-            found = [
-                index
-                for index, line in enumerate(lines)
-                if kind.search(line)
-                and bool(_ECHOES.search(line)) == echoes
-                and (kind not in _KINDS[-2:] or not _HARMLESS.search(line))
-            ]
-            if found:
-                return _with_context(lines, found[-1] if kind is _EXCEPTION else found[0])
-    return ""
+    indented = _bare_lines(output)
+    lines = [line.strip() for line in indented]
+    echo = None
+    for kind in _KINDS:
+        found = [index for index, line in enumerate(lines) if kind.search(line)]
+        if kind is _EXCEPTION:
+            found = sorted({*found, *_traceback_ends(indented)}, reverse=True)
+        if kind in _VAGUE_KINDS:
+            found = [index for index in found if not _HARMLESS.search(lines[index])]
+        for index in found:
+            if not _ECHOES.search(lines[index]):
+                return _with_context(lines, index)
+            echo = echo or lines[index]
+    return echo or ""
 
 
-def _bare(line: str) -> str:
-    return _PREFIXES.sub("", _ANSI.sub("", line[: 2 * _LONGEST_LINE])).strip()[:_LONGEST_LINE]
+def _bare_lines(text: str) -> list[str]:
+    lines = (_PREFIXES.sub("", _ANSI.sub("", line[:_LONGEST_LINE])) for line in text.splitlines())
+    return [line for line in lines if line.strip()]
+
+
+def _traceback_ends(lines: list[str]) -> Iterator[int]:
+    """Exceptions of any name, known by being the first line to the left of a traceback's frames."""
+    frame_indent = 0
+    for index, line in enumerate(lines):
+        indent = len(line) - len(line.lstrip())
+        if line.startswith('File "', indent):
+            frame_indent = indent
+        elif indent < frame_indent:
+            frame_indent = 0
+            if _CLASS_NAME.match(line, indent):
+                yield index
 
 
 def _with_context(lines: list[str], index: int) -> str:

@@ -1,0 +1,111 @@
+"""The benchmark's rows: how each simulated test behaves, and what the right answer is."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stackbisect.search.model import History, Options, Status
+from tests.search import simulation as sim
+
+COMMITS = 1024
+LINE = sim.line(COMMITS)
+
+
+@dataclass(frozen=True)
+class Case:
+    """`answer` is the smallest set known to hold the culprit; empty when there is no culprit."""
+
+    behaviour: sim.Behaviour
+    answer: frozenset[str] = frozenset()
+    culprit: str | None = None
+    history: History = LINE
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    title: str
+    make: Callable[[random.Random], Case]
+    build_seconds: float = 10.0
+    options: Options = sim.DEFAULTS
+    has_peers: bool = True
+    stalls_bayesect: bool = False
+
+
+def _with_rates(rng: random.Random, bad: float, good: float = 0.0) -> Case:
+    culprit = rng.randint(1, COMMITS)
+    behaviour = sim.flaky(sim.span(culprit, COMMITS), rng, bad, good)
+    return Case(behaviour, frozenset({str(culprit)}), str(culprit))
+
+
+def _merges(rng: random.Random) -> Case:
+    history = sim.branching(COMMITS, rng)
+    culprit = rng.choice(list(history.parents))
+    behaviour = sim.failing(sim.descendants(history, culprit))
+    return Case(behaviour, frozenset({culprit}), culprit, history)
+
+
+def _broken_stretches(rng: random.Random) -> Case:
+    culprit = rng.randint(1, COMMITS)
+    behaviour = sim.failing(sim.span(culprit, COMMITS))
+    unusable: set[str] = set()
+    while len(unusable) < COMMITS / 5:
+        first = rng.randint(1, COMMITS - 1)
+        stretch = sim.span(first, min(first + rng.randrange(30), COMMITS - 1))
+        behaviour = sim.broken(behaviour, stretch, rng.choice((Status.BUILD_FAILED, Status.FAILED)))
+        unusable.update(stretch)
+    first = last = culprit
+    while str(first - 1) in unusable:
+        first -= 1
+    while str(last) in unusable:
+        last += 1
+    return Case(behaviour, frozenset(sim.span(first, last)), str(culprit))
+
+
+def _flat(rng: random.Random, rate: float) -> Case:
+    return Case(sim.flaky((), rng, rate, rate))
+
+
+def _slowdown(rng: random.Random) -> Case:
+    culprit = rng.randint(1, COMMITS)
+    behaviour = sim.timed(lambda c: 110 if int(c) >= culprit else 100, rng, noise=0.05, drift=0.01)
+    return Case(behaviour, frozenset({str(culprit)}), str(culprit))
+
+
+SCENARIOS = (
+    Scenario("deterministic", "deterministic", lambda rng: _with_rates(rng, 1.0)),
+    Scenario(
+        "jobs",
+        "deterministic, `--jobs 4`",
+        lambda rng: _with_rates(rng, 1.0),
+        options=Options(jobs=4),
+        has_peers=False,
+    ),
+    Scenario("merges", "deterministic, with merges", _merges, has_peers=False),
+    Scenario(
+        "noisy",
+        "5% of answers wrong, builds free",
+        lambda rng: _with_rates(rng, 0.95, 0.05),
+        build_seconds=0.0,
+    ),
+    Scenario("rare", "bad side fails 30%", lambda rng: _with_rates(rng, 0.3)),
+    Scenario(
+        "flaky", "bad side fails 30% to 95%", lambda rng: _with_rates(rng, rng.uniform(0.3, 0.95))
+    ),
+    Scenario("broken", "20% of commits broken", _broken_stretches),
+    Scenario("all-pass", "no culprit: all pass", lambda rng: _flat(rng, 0.0), stalls_bayesect=True),
+    Scenario("all-fail", "no culprit: all fail", lambda rng: _flat(rng, 1.0), stalls_bayesect=True),
+    Scenario(
+        "all-flaky",
+        "no culprit: all fail 10% to 90%",
+        lambda rng: _flat(rng, rng.uniform(0.1, 0.9)),
+        stalls_bayesect=True,
+    ),
+    Scenario(
+        "slowdown",
+        "10% slowdown, 5% noise, drift",
+        _slowdown,
+        options=Options(by_metric=True),
+        stalls_bayesect=True,
+    ),
+)
