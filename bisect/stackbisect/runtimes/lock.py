@@ -27,3 +27,4 @@ class Lock:
     base_digest: str | None = None
     image: str | None = None
     image_digest: str | None = None
+    nccl_commit: str | None = None
