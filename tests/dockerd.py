@@ -76,6 +76,14 @@ def docker_daemon() -> Iterator[DockerDaemon]:
         daemon.client.close()
 
 
+@pytest.fixture
+def on_docker(docker_daemon: DockerDaemon, monkeypatch: pytest.MonkeyPatch) -> DockerDaemon:
+    """The daemon, named in this process's environment."""
+    for name, value in docker_daemon.variables.items():
+        monkeypatch.setenv(name, value)
+    return docker_daemon
+
+
 @contextmanager
 def _daemon_address() -> Iterator[str]:
     if host := os.environ.get("STACKBISECT_TEST_DOCKER_HOST"):

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from stackbisect import __version__, network
 from stackbisect.cache import cache_directory, content_key, fill_once
-from stackbisect.config.cell import BaseKind, Cell, NcclSource
+from stackbisect.config.cell import BaseKind, Cell
 from stackbisect.runtimes import installers
 from stackbisect.runtimes.docker import names, packages
 from stackbisect.runtimes.docker.bases import BaseImage
@@ -22,6 +22,7 @@ from stackbisect.runtimes.lock import Lock
 from stackbisect.runtimes.resolve import Wanted, locked_versions, resolve
 
 STACK = "/opt/stack"
+USUAL_CUDA_HOME = "/usr/local/cuda"
 LOCK = TypeAdapter(Lock)
 _INSTALLER = Wanted({"installer": ("micromamba>=2,<3",)}, (), glibc="2.17")
 _CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)
@@ -36,13 +37,13 @@ class Context:
     labels: Mapping[str, str]
     files: Mapping[str, str]
     lock: Lock
+    base: BaseImage
 
 
 def environment_context(cell: Cell, base: BaseImage, lock: Lock, templates: Templates) -> Context:
-    files = packages.package_lists(lock) | {"lock.json": LOCK.dump_json(lock, indent=1).decode()}
+    lock_text = LOCK.dump_json(lock, indent=1, exclude_defaults=True).decode()
+    files = packages.package_lists(lock) | {"lock.json": lock_text}
     kind = cell.base.kind
-    from_base = kind is not BaseKind.PLAIN and not isinstance(cell.nccl, NcclSource)
-    seen_or_usual = base.observed or kind is BaseKind.NVIDIA
     steps = templates.render(
         "Dockerfile.j2",
         {
@@ -50,7 +51,7 @@ def environment_context(cell: Cell, base: BaseImage, lock: Lock, templates: Temp
             "kind": kind.value,
             "gcc": packages.gcc_major(cell),
             "files": sorted(files),
-            "uses_nccl_of_base": from_base and seen_or_usual and packages.has_nccl(base),
+            "uses_nccl_of_base": packages.uses_nccl_of_base(cell, base),
             "variables": _variables(kind, base, lock),
             "unfinished_label": names.UNFINISHED_LABEL,
         },
@@ -63,7 +64,7 @@ def environment_context(cell: Cell, base: BaseImage, lock: Lock, templates: Temp
         names.BASE_DIGEST_LABEL: (base.digest or "").rpartition("@")[2],
         "stackbisect.version": __version__,
     }
-    return Context(name, steps, labels, files, lock)
+    return Context(name, steps, labels, files, lock, base)
 
 
 def write_dockerfile(context: Context, templates: Templates, directory: Path) -> None:
@@ -96,7 +97,7 @@ def _variables(kind: BaseKind, base: BaseImage, lock: Lock) -> dict[str, str]:
     if kind is BaseKind.NVIDIA:
         for sealing in ("PATH", "LD_LIBRARY_PATH", "CMAKE_TOOLCHAIN_FILE"):
             del variables[sealing]
-        home = (base.observed and base.observed.cuda_home) or "/usr/local/cuda"
+        home = (base.observed and base.observed.cuda_home) or USUAL_CUDA_HOME
         variables |= {"CUDA_HOME": home, "CUDACXX": f"{home}/bin/nvcc"}
         variables["CUDAHOSTCXX"] = variables["CXX"]
     return variables

@@ -13,9 +13,10 @@ from stackbisect.output import LineHandler
 from stackbisect.process import Completed
 from stackbisect.runtimes.base import Contents, Task, Toolchain
 from stackbisect.runtimes.docker.containers import Containers
-from stackbisect.runtimes.docker.context import LOCK, STACK
+from stackbisect.runtimes.docker.context import LOCK, STACK, USUAL_CUDA_HOME, Context
 from stackbisect.runtimes.docker.inspection import Observed, observe
 from stackbisect.runtimes.docker.names import CONTENT_LABEL
+from stackbisect.runtimes.docker.packages import uses_nccl_of_base
 from stackbisect.runtimes.layout import stack_contents
 from stackbisect.runtimes.lock import Lock
 from stackbisect.runtimes.resolve import locked_versions
@@ -73,19 +74,32 @@ def _lock(name: str, observed: Observed, kind: BaseKind) -> Lock:
     return replace(lock, pip=pip, apt=tuple(observed.apt.split()))
 
 
+def planned_contents(cell: Cell, context: Context) -> Contents:
+    """What the image of `context` will hold, as far as is known without building it."""
+    if cell.base.kind is BaseKind.PLAIN:
+        return stack_contents(STACK, context.name, context.lock)
+    promised = Observed(
+        python=cell.python or "",
+        torch=cell.torch or "",
+        cuda=cell.cuda or "",
+        cuda_home=USUAL_CUDA_HOME,
+    )
+    has_nccl = "nccl" in context.lock.conda or uses_nccl_of_base(cell, context.base)
+    observed = replace(context.base.observed or promised, nccl_home=f"{STACK}/nccl" * has_nccl)
+    return _observed_contents(cell, context.name, context.lock, observed)
+
+
 def _observed_contents(cell: Cell, key: str, lock: Lock, observed: Observed) -> Contents:
-    # An own image's CUDA counts even where the cell names no version: it is the image's.
-    has_cuda = bool(observed.cuda) and (bool(cell.cuda) or cell.base.kind is BaseKind.OWN)
-    found = {"python": observed.python, "torch": observed.torch, "cuda": observed.cuda * has_cuda}
-    nccl_home = observed.nccl_home if has_cuda and observed.nccl_home else None
+    found = {"python": observed.python, "torch": observed.torch, "cuda": observed.cuda}
+    nccl_home = observed.nccl_home or None
     return Contents(
         key,
         lock,
         Toolchain.SYSTEM,
-        versions=locked_versions(lock) | {part: text for part, text in found.items() if text},
+        versions={part: text for part, text in found.items() if text} | locked_versions(lock),
         variables={},
         python=observed.python_path,
-        cuda_home=observed.cuda_home if has_cuda else None,
+        cuda_home=observed.cuda_home if cell.cuda else None,
         nccl_home=nccl_home,
         nccl_library=nccl_home and f"{nccl_home}/lib/libnccl.so.2",
     )

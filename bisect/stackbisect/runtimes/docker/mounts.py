@@ -26,9 +26,10 @@ class Mount:
 
 def plan_mounts(reads: Iterable[Path], writes: Iterable[Path]) -> tuple[Mount, ...]:
     """Outermost first, and without those that another already provides."""
-    writable = _with_link_targets(writes)
+    readable = _with_link_targets(reads)
+    writable = _with_link_targets(writes) | (readable & {Path("/tmp")})  # Programs rely on that.
     mounts: list[Mount] = []
-    for path in sorted(writable | _with_link_targets(reads)):
+    for path in sorted(writable | readable):
         _refuse_to_hide_the_image(path)
         around = [mount for mount in mounts if path.is_relative_to(mount.path)]
         if not around or (path in writable and not around[-1].writable):

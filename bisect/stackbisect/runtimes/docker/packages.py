@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from stackbisect.config.cell import BaseKind, Cell, Controller
+from stackbisect.config.cell import BaseKind, Cell, Controller, NcclSource
 from stackbisect.errors import UsageError
 from stackbisect.redaction import redact
 from stackbisect.runtimes.docker.bases import BaseImage
@@ -27,7 +27,7 @@ def choose_packages(cell: Cell, base: BaseImage, log: Path) -> Lock:
     wanted = wanted_by(cell, base.observed.glibc if base.observed else _USUAL_GLIBC)
     if cell.base.kind is BaseKind.NVIDIA:
         layers = {**wanted.conda, "toolchain": _BUILD_TOOLS}
-        if cell.nccl is None and has_nccl(base):
+        if uses_nccl_of_base(cell, base):
             layers.pop("nccl", None)
         wanted = replace(wanted, conda=layers)
     resolved = resolve(wanted, log)
@@ -48,9 +48,12 @@ def replay_packages(cell: Cell, base: BaseImage, lock: Lock) -> Lock:
     return Lock("docker", lock.conda, lock.pip, apt, base.name, base.digest)
 
 
-def has_nccl(base: BaseImage) -> bool:
-    """NVIDIA's `devel` images do, so that is assumed of a base that is not at hand."""
-    return base.observed is None or bool(base.observed.nccl_library)
+def uses_nccl_of_base(cell: Cell, base: BaseImage) -> bool:
+    """A base that is not at hand is taken to have one, as NVIDIA's images do."""
+    has_one = base.observed is None or bool(base.observed.nccl_library)
+    if cell.base.kind is BaseKind.OWN:
+        return has_one and bool(cell.cuda) and not isinstance(cell.nccl, NcclSource)
+    return has_one and cell.base.kind is BaseKind.NVIDIA and cell.nccl is None
 
 
 def package_lists(lock: Lock) -> dict[str, str]:

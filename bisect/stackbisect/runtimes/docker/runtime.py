@@ -92,8 +92,7 @@ class DockerRuntime:
 
     def context(self, cell: Cell, log: Path, lock: Lock | None = None) -> Context:
         """What `prepare` would build. Needs no daemon, but is more exact with the base at hand."""
-        if reason := _why_impossible(cell):
-            raise UsageError(f"No image can be made for {cell.id}: {reason}.", "Change the cell.")
+        _require_possible(cell)
         name, source = self._base_source(cell, lock)
         at_hand = not self._why_no_daemon() and self.daemon.image(source)
         base = self._examine_base(cell, name, source) if at_hand else BaseImage(name, source)
@@ -127,8 +126,7 @@ class DockerRuntime:
         return f"the base image {base} is not here and cannot be pulled ({why})"
 
     def _require_usable(self, cell: Cell) -> None:
-        if reason := _why_impossible(cell):
-            raise UsageError(f"No image can be made for {cell.id}: {reason}.", "Change the cell.")
+        _require_possible(cell)
         if not shares_files(self.daemon):
             raise InfraError(
                 f"Builds cannot be shared with containers: {_NOT_SHARED}.",
@@ -207,6 +205,11 @@ class DockerRuntime:
         if inspected := self.daemon.image(name):
             return inspected
         raise InfraError(f"The image {name} was removed while in use.", "Run the command again.")
+
+
+def _require_possible(cell: Cell) -> None:
+    if reason := _why_impossible(cell):
+        raise UsageError(f"No image can be made for {cell.id}: {reason}.", "Change the cell.")
 
 
 def _why_impossible(cell: Cell) -> str | None:

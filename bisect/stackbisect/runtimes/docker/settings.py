@@ -19,7 +19,7 @@ from stackbisect.runtimes.base import Task
 from stackbisect.runtimes.docker.daemon import DaemonFacts
 from stackbisect.runtimes.docker.mounts import Mount, plan_mounts
 
-_HOME = "/home/stackbisect"
+_HOME = "/run/stackbisect/home"
 _HOME_OPTIONS = "exec,mode=1777"
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CURL_CA_BUNDLE")
 _CA_FILE = "/run/stackbisect/ca.pem"

@@ -10,7 +10,7 @@ from stackbisect.cache import content_key
 from stackbisect.errors import UsageError
 from stackbisect.resources import shipped
 
-_OF_REVISIONS_ONLY = ("revision.j2", "overlay.j2")
+_OF_REVISIONS_ONLY = ("revision.j2", "build-part.sh.j2")
 
 
 class Templates:
