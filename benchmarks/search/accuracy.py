@@ -103,8 +103,11 @@ def main() -> None:
     print("| scenario | tool | searches | right | wrong blame | builds | runs | cost |")
     print("|---|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as directory:
-        git = contenders.GitBisect(Path(directory))
-        tools = dict(zip(TOOLS, (contenders.stackbisect, git, contenders.bayesect), strict=True))
+        tools: dict[str, Tool] = {
+            "stackbisect": contenders.stackbisect,
+            "git-bisect": contenders.GitBisect(Path(directory)),
+            "git-bayesect": contenders.bayesect,
+        }
         for scenario in (s for s in SCENARIOS if s.name in arguments.rows):
             for name in (n for n in arguments.tools if n == "stackbisect" or scenario.has_peers):
                 searches = arguments.searches

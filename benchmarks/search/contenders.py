@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-import git_bayesect
+import git_bayesect  # type: ignore[import-untyped]
 import numpy as np
 
 from benchmarks.search.scenarios import COMMITS, Case, Scenario
@@ -44,7 +44,7 @@ def stackbisect(scenario: Scenario, case: Case) -> Attempt:
         rounds=len(result.steps),
         says_no_culprit=conclusion.outcome in (Outcome.NO_REGRESSION, Outcome.NOT_REPRODUCED),
         confidence=min((culprit.confidence for culprit in conclusion.culprits), default=None),
-        ratios=change and (change.ratio_low, change.ratio_high),
+        ratios=(change.ratio_low, change.ratio_high) if change else None,
     )
 
 

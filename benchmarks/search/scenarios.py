@@ -88,6 +88,13 @@ SCENARIOS = (
         lambda rng: _with_rates(rng, 0.95, 0.05),
         build_seconds=0.0,
     ),
+    Scenario(
+        "noisy-dear",
+        "5% of answers wrong",
+        lambda rng: _with_rates(rng, 0.95, 0.05),
+        has_peers=False,
+    ),
+    Scenario("half", "bad side fails 50%", lambda rng: _with_rates(rng, 0.5), has_peers=False),
     Scenario("rare", "bad side fails 30%", lambda rng: _with_rates(rng, 0.3)),
     Scenario(
         "flaky", "bad side fails 30% to 95%", lambda rng: _with_rates(rng, rng.uniform(0.3, 0.95))

@@ -84,6 +84,18 @@ def test_a_merge_is_blamed_only_after_both_parents_pass():
     assert min(result.tries("main"), result.tries("side2")) >= 2
 
 
+def test_a_bug_that_was_seen_to_be_reverted_is_mentioned_and_not_blamed():
+    result = drive(line(33), failing(span(5, 16) + span(30, 33)), Options(jobs=4))
+    assert result.blamed == ["30"]
+    assert "Another change" in result.conclusion.reason
+
+
+def test_the_same_bug_on_two_branches_does_not_stall_the_search():
+    result = drive(DIAMOND, failing(DIAMOND.parents), Options(jobs=3))
+    assert result.blamed in (["main"], ["side1"])
+    assert result.runs < 30
+
+
 def test_a_merge_base_that_passes_lets_the_search_go_on():
     result = drive(FORKED, failing("bc"))
     assert result.blamed == ["b"]
@@ -172,6 +184,15 @@ def test_a_hang_can_be_the_regression():
 @pytest.mark.parametrize("commit", ["0", "16", "24", "25", "33"])
 def test_one_stray_result_blames_nobody(status, commit):
     assert drive(line(33), once(FROM_25, commit, status)).blamed == ["25"]
+
+
+def test_a_stray_first_failure_of_the_new_end_is_not_mistaken_for_the_target():
+    def behaviour(commit):
+        return failed(commit, "stray") if 5 <= int(commit) <= 27 else FROM_25(commit)
+
+    result = drive(line(33), once(behaviour, "33", Status.FAILED), Options(jobs=4))
+    assert result.conclusion.outcome is Outcome.RANGE
+    assert result.conclusion.candidates == tuple(span(5, 28))
 
 
 @pytest.mark.parametrize("commit", ["0", "16", "24"])

@@ -9,7 +9,16 @@ import pytest
 from stackbisect.search.engine import Search
 from stackbisect.search.graph import CommitGraph
 from stackbisect.search.model import Find, Options, Outcome, Status, Trial
-from tests.search.simulation import branching, broken, descendants, drive, failing, flaky, timed
+from tests.search.simulation import (
+    branching,
+    broken,
+    descendants,
+    drive,
+    failing,
+    flaky,
+    line,
+    timed,
+)
 
 pytestmark = pytest.mark.parametrize("seed", range(int(os.environ.get("SEARCH_SEEDS", "40"))))
 
@@ -80,6 +89,13 @@ def test_with_several_bugs_and_reverts_a_named_commit_fails_and_its_parents_pass
     [named] = result.blamed
     assert named in bad
     assert bad.isdisjoint(history.parents[named])
+
+
+def test_in_a_line_no_commit_is_named_once_a_later_one_has_passed(rng):
+    bad = {"60", *(str(n) for n in range(1, 60) if rng.random() < 0.5)}
+    result = drive(line(60), failing(bad), Options(jobs=rng.randint(2, 4)))
+    [named] = result.blamed
+    assert {trial.commit for trial in result.trials if int(trial.commit) >= int(named)} <= bad
 
 
 @pytest.mark.parametrize("by_metric", [False, True])

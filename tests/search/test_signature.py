@@ -19,6 +19,7 @@ SAME = [
     ("FAIL: error 0.0312 is above 1e-05", "FAIL: error -7.5e-3 is above 1e-05"),
     ("too slow: 212 ms", "too slow: 1087.5ms"),
     ("FAIL: only 48213 requests", "FAIL: only 1,051,377 requests"),
+    ("FAIL: got 7, 312 lost", "FAIL: got 41, 988 lost"),
     ("FAIL: got 0.25.", "FAIL: got 0.5."),
     ("\x1b[31merror\x1b[0m:   no  input", "error: no input"),
 ]
@@ -27,6 +28,7 @@ DIFFERENT = [
     ("KeyError: 'lr'", "KeyError: 'momentum'"),
     ("TypeError: bad shape", "ValueError: bad shape"),
     ("FAILED test_case_1", "FAILED test_case_2"),
+    ("status=404", "status=500"),
     ("CUDA error 209", "CUDA error 700"),
     ("failed with code 1045", "failed with code 2002"),
     ("no kernel for sm_70", "no kernel for sm_80"),
@@ -104,7 +106,7 @@ def test_different_failures_stay_different(one, other):
         ("testing error paths\nFAIL: sum is off\n", "FAIL: sum is off"),
         ("make: *** [all] Error 2\n", "make: *** [all] Error 2"),
         (
-            'Traceback (most recent call last):\n  File "a.py", line 1\n    f()\nqueue.Empty: jobs\n',
+            '  File "a.py", line 1\n    f()\nqueue.Empty: jobs\n',
             "queue.Empty: jobs",
         ),
         ("step 1 loss 0.31\n12 passed, 0 failed\nwarning: cannot find locale\n", ""),

@@ -42,8 +42,7 @@ class Ends:
         return [node for node in nodes if testability.open[node] and not testability.answered[node]]
 
     def _untestable(self, end: int) -> Conclusion | list[int]:
-        testability = self._evidence.testability
-        if end in testability.doubted(testability.untestable):
+        if end in self._evidence.testability.doubted:
             return [end]
         return conclusions.untestable_end(self._graph, end, self._ledger.at(end)[-1])
 

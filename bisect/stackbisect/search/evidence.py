@@ -73,6 +73,7 @@ class Evidence:
             self.target = find_target(self._ledger.at(node), self._any_failure)
         self._read(node)
         if known != (self.target, len(self._erratic)):
+            self.partition.clear()
             for other in self._ledger.trials:
                 self._read(other)
 

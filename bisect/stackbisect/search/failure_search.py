@@ -8,11 +8,13 @@ import numpy as np
 
 from stackbisect.search import choice, conclusions, outlook
 from stackbisect.search.arrays import Floats, Mask
+from stackbisect.search.conflict import find_conflict
 from stackbisect.search.ends import Ends
 from stackbisect.search.evidence import Evidence
+from stackbisect.search.findings import Findings
 from stackbisect.search.graph import CommitGraph
 from stackbisect.search.ledger import Ledger
-from stackbisect.search.model import Conclusion, Culprit, Failure, Find, Options, Outcome, Step
+from stackbisect.search.model import Conclusion, Find, Options, Outcome, Step
 from stackbisect.search.posterior import Posterior
 from stackbisect.search.rates import rate_grid
 
@@ -23,7 +25,6 @@ _NOISY_DOUBT_SHARE = 0.2
 _FAILS_TO_CONFIRM = 2
 _PASSES_TO_CONFIRM = 3
 _FAILS_TO_CALL_NO_REGRESSION = 3
-_MOST_SECOND_CHANCES = 4
 
 
 class FailureSearch:
@@ -41,6 +42,7 @@ class FailureSearch:
         self._options = options
         self._evidence = Evidence(graph, ledger, options)
         self._ends = Ends(graph, ledger, self._evidence, options)
+        self._findings = Findings(graph, ledger, self._evidence, options)
         self._partition = self._evidence.partition
         self._testability = self._evidence.testability
 
@@ -60,9 +62,30 @@ class FailureSearch:
         posterior = self._posterior()
         owed = self._ends.check()
         if isinstance(owed, Conclusion):
-            return replace(owed, failure=self._failure())
+            return replace(owed, failure=self._findings.failure())
         if owed:
             return self._check_ends(owed, posterior)
+        if posterior.exact_group is None:
+            conflict = find_conflict(self._graph, self._evidence)
+            if conflict.unproven:
+                return self._step(conflict.unproven, "weighing answers that disagree", posterior)
+            if conflict.strays:
+                posterior = self._posterior(ignored=conflict.strays)
+        return self._pursue(posterior)
+
+    def give_up(self, why: str) -> Conclusion:
+        posterior = self._posterior()
+        groups = self._groups_in_question(posterior)
+        share = self._options.confidence
+        candidates = outlook.likeliest_commits(self._graph, self._partition, groups, share)
+        return Conclusion(
+            Outcome.INCONCLUSIVE,
+            f"{why}, with {conclusions.counted(len(candidates), 'commit')} still in question.",
+            candidates=candidates,
+            failure=self._findings.failure(),
+        )
+
+    def _pursue(self, posterior: Posterior) -> Step | Conclusion:
         if posterior.no_culprit >= 1 - self._doubt(posterior):
             return self._no_culprit(posterior)
         if posterior.exact_group is None and not self._is_sure(posterior):
@@ -74,32 +97,16 @@ class FailureSearch:
             return self._step(nodes, "narrowing the range", posterior)
         return self._confirm(suspects, posterior)
 
-    def give_up(self, why: str) -> Conclusion:
-        posterior = self._posterior()
-        groups = self._groups_in_question(posterior)
-        share = self._options.confidence
-        candidates = outlook.likeliest_commits(self._graph, self._partition, groups, share)
-        return Conclusion(
-            Outcome.INCONCLUSIVE,
-            f"{why}, with {conclusions.counted(len(candidates), 'commit')} still in question.",
-            candidates=candidates,
-            failure=self._failure(),
-        )
-
-    def _posterior(self) -> Posterior:
+    def _posterior(self, ignored: Sequence[int] = ()) -> Posterior:
         options = self._options
         grid = rate_grid(options.find, options.repro_rate, self._evidence.repeatable)
-        return Posterior(self._evidence, grid)
+        return Posterior(self._evidence, grid, ignored)
 
     def _doubt(self, posterior: Posterior) -> float:
         share = _NOISY_DOUBT_SHARE if posterior.exact_group is None else 1.0
         return (1 - self._options.confidence) * share
 
     def _is_sure(self, posterior: Posterior) -> bool:
-        # Builds are not repeated, so nothing could settle a contradiction among them. Any commit
-        # that breaks a build which its parents do not is then a true answer.
-        if not self._evidence.repeatable:
-            return True
         return bool(posterior.groups[posterior.leader] >= 1 - self._doubt(posterior))
 
     @property
@@ -127,6 +134,7 @@ class FailureSearch:
     def _most_telling(self, posterior: Posterior, chances: Floats) -> list[int]:
         below = self._graph.ancestor_sums(self._partition.per_node(posterior.groups))
         scores = choice.worth(posterior.information(self._graph), below, self._ledger, chances)
+        scores[list(posterior.ignored)] = 0.0
         return choice.best_nodes(scores, below, self._options.jobs)
 
     def _best_repeats(self, posterior: Posterior) -> list[int]:
@@ -138,6 +146,15 @@ class FailureSearch:
             return self._step(nodes, "weighing answers that disagree", posterior)
         return self.give_up("No commit that could tell more can be tested")
 
+    def _no_culprit(self, posterior: Posterior) -> Step | Conclusion:
+        passing = self._evidence.passing_end
+        if self._evidence.fails[passing] < _FAILS_TO_CALL_NO_REGRESSION:
+            if self._testability.open[passing]:
+                return self._step([passing], "checking the ends", posterior)
+            if not self._evidence.fails[passing]:
+                return self.give_up("The end that should pass can no longer be tested")
+        return self._findings.no_regression()
+
     def _confirm(self, suspects: Mask, posterior: Posterior) -> Step | Conclusion:
         """Repeat runs around suspects that cannot be divided further, then conclude."""
         testability = self._testability
@@ -146,8 +163,7 @@ class FailureSearch:
         blockers = suspects & testability.untestable
         blockers[[node for node in unconfirmed if not testability.open[node]]] = True
         owed = [node for node in unconfirmed if testability.open[node]]
-        if blockers.sum() <= _MOST_SECOND_CHANCES:
-            owed += testability.doubted(blockers)
+        owed += testability.second_chances(blockers)
         if self._repeats_owed() or not self._is_sure(posterior):
             owed += self._best_repeats(posterior)
             if not owed:
@@ -155,10 +171,10 @@ class FailureSearch:
         if owed:
             return self._step(owed, "confirming", posterior)
         if not self._graph.in_range[nodes].any():
-            return self._predates_range(nodes[-1])
+            return self._findings.predates_range(nodes[-1])
         if blockers.any() or len(nodes) > 1:
-            return self._hidden(suspects, blockers, posterior)
-        return self._found(nodes[0], posterior)
+            return self._findings.hidden(suspects, blockers, posterior.leader)
+        return self._findings.found(nodes[0], posterior)
 
     def _unconfirmed(self, culprit: int) -> list[int]:
         """Those of the culprit and its parents that have not yet played their part often enough."""
@@ -199,66 +215,3 @@ class FailureSearch:
         only = np.zeros(len(posterior.groups))
         only[posterior.exact_group] = 1.0
         return only
-
-    def _failure(self, among: Mask | None = None) -> Failure | None:
-        if (target := self._evidence.target) is None:
-            return None
-        seen = self._evidence.fails > 0
-        if among is not None and (seen & among).any():
-            seen &= among
-        return Failure(target.signature, self._graph.commits[int(seen.argmax())])
-
-    def _failure_given(self, group: int) -> Failure | None:
-        """The failure, leaving out false alarms on the side of this group that passes."""
-        failing = np.zeros(self._graph.size, dtype=np.bool_)
-        failing[list(self._partition.column)] = self._partition.reaches[group] == (
-            self._options.find is Find.REGRESSION
-        )
-        return self._failure(failing)
-
-    def _tally(self, node: int) -> str:
-        fails, passes = int(self._evidence.fails[node]), int(self._evidence.passes[node])
-        if not self._evidence.repeatable:
-            return "does not build" if fails else "builds"
-        return f"failed {fails} of {conclusions.counted(fails + passes, 'run')}"
-
-    def _no_culprit(self, posterior: Posterior) -> Step | Conclusion:
-        passing, failing = self._evidence.passing_end, self._evidence.failing_end
-        if self._evidence.fails[passing] < _FAILS_TO_CALL_NO_REGRESSION:
-            if self._testability.open[passing]:
-                return self._step([passing], "checking the ends", posterior)
-            if not self._evidence.fails[passing]:
-                return self.give_up("The end that should pass can no longer be tested")
-        return Conclusion(
-            Outcome.NO_REGRESSION,
-            f"Both ends fail in the same way: the {conclusions.end_name(self._graph, passing)} "
-            f"{self._tally(passing)}, and the {conclusions.end_name(self._graph, failing)} "
-            f"{self._tally(failing)}.",
-            failure=self._failure(),
-        )
-
-    def _predates_range(self, node: int) -> Conclusion:
-        does = "passes" if self._options.find is Find.FIX else "fails in the same way"
-        return replace(conclusions.predates_range(self._graph, node, does), failure=self._failure())
-
-    def _hidden(self, suspects: Mask, blockers: Mask, posterior: Posterior) -> Conclusion:
-        conclusion = conclusions.hidden(self._graph, self._ledger, suspects, blockers)
-        reason = conclusion.reason
-        if conclusion.adjacent_failures and not self._options.any_failure:
-            reason += " If the other failure is the same one reworded, use --any-failure."
-        return replace(conclusion, reason=reason, failure=self._failure_given(posterior.leader))
-
-    def _found(self, node: int, posterior: Posterior) -> Conclusion:
-        commit = self._graph.commits[node]
-        parents = "".join(
-            f"; its parent {self._graph.commits[parent]} {self._tally(parent)}"
-            for parent in self._graph.parents(node)
-        )
-        confidence = float(posterior.groups[posterior.leader]) if self._evidence.repeatable else 1.0
-        return Conclusion(
-            Outcome.FOUND,
-            f"{commit} {self._tally(node)}{parents}.",
-            culprits=(Culprit(commit, min(confidence, 1.0)),),
-            candidates=(commit,),
-            failure=self._failure_given(posterior.leader),
-        )

@@ -79,7 +79,7 @@ class MetricSearch:
         testability, ledger = self._bench.testability, self._bench.ledger
         nodes = [node for node in self._next.nodes if node != self._pairs.waiting]
         for node in nodes:
-            if testability.open[node] or node in testability.doubted(testability.untestable):
+            if testability.open[node] or node in testability.doubted:
                 continue
             if node in (self._graph.old, self._graph.new):
                 return conclusions.untestable_end(self._graph, node, ledger.at(node)[-1])

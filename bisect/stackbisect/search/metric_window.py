@@ -21,8 +21,6 @@ _WANTED_MARGIN = 0.45
 # A part of the change smaller than this is not pursued.
 SMALLEST_SHARE = 0.2
 
-_MOST_SECOND_CHANCES = 4
-
 
 @dataclass(frozen=True)
 class Bench:
@@ -187,7 +185,7 @@ class Window:
         if suspects.sum() == 1:
             involved[list(bench.graph.parents(node))] = True
         blockers = involved & testability.untestable
-        if blockers.sum() <= _MOST_SECOND_CHANCES and (doubted := testability.doubted(blockers)):
+        if doubted := testability.second_chances(blockers):
             return self._against_an_end(doubted[0])
         if blockers.any() or suspects.sum() > 1:
             return Unpinned(suspects, blockers)

@@ -29,7 +29,7 @@ def likeliest_commits(
 def bits_left(partition: Partition, groups: Floats) -> float:
     """The entropy of the culprit, taking each group's members as equally likely."""
     shares = np.maximum(groups / max(float(groups.sum()), 1e-300), 1e-300)
-    return max(0.0, float(shares @ np.log2(np.maximum(partition.sizes, 1) / shares)))
+    return round(abs(float(shares @ np.log2(np.maximum(partition.sizes, 1) / shares))), 2)
 
 
 def bits_to_certainty(chance: float, doubt: float) -> float:

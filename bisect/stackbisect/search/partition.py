@@ -18,9 +18,12 @@ class Partition:
     def __init__(self, graph: CommitGraph) -> None:
         self._graph = graph
         self._prior = graph.prior
+        self.clear()
+
+    def clear(self) -> None:
         self.column: dict[int, int] = {}
         self.reaches: Floats = np.zeros((1, 0))
-        self._regroup(np.zeros(graph.size, dtype=np.intp))
+        self._regroup(np.zeros(self._graph.size, dtype=np.intp))
 
     def add(self, node: int) -> None:
         if node in self.column:

@@ -1,5 +1,7 @@
 """Where the culprit is, given passes and failures whose rates are learnt along the way."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from stackbisect.search.arrays import Floats, binary_entropy
@@ -17,11 +19,13 @@ class Posterior:
     that explains every answer with no flakiness at all, if there is one.
     """
 
-    def __init__(self, evidence: Evidence, grid: RateGrid) -> None:
+    def __init__(self, evidence: Evidence, grid: RateGrid, ignored: Sequence[int] = ()) -> None:
         self._partition = partition = evidence.partition
         self._grid = grid
+        self.ignored = ignored
         tested = list(partition.column)
         counts = np.array([evidence.fails[tested], evidence.passes[tested]]).T
+        counts[[partition.column[node] for node in ignored]] = 0
         totals = counts.sum(axis=0)
         after = partition.reaches @ counts
         log_likelihood = np.hstack([after, totals - after]) @ grid.log_terms

@@ -24,10 +24,17 @@ _PREFIXES = re.compile(
 )
 
 _UNITS = r"(?:[nuµm]?s|secs?|seconds?|min|minutes?|[kmgt]i?b(?:it|ps)?|bytes?|ops|it|%)"
-_COUNTERS = r"pid|tid|process|thread|rank|worker|port|line|seed|iteration|attempt|took|elapsed"
-_CODES = r"(?<!code )(?<!errno )(?<!error )(?<!status )(?<!test )(?<!case )"
+_COUNTERS = (
+    r"pid|tid|process|thread|rank|worker|port|line|seed|iteration|attempt|run"
+    r"|took|elapsed|time|latency|measured|got"
+)
+_NOT_A_CODE = "".join(
+    rf"(?<!\b{word}{separator})"
+    for word in ("code", "errno", "error", "status", "exit", "http", "test", "case")
+    for separator in (" ", "=", ": ")
+)
 
-# Applied in order. Small whole numbers stay: they are more often codes or names than measurements.
+# Applied in order. Bare numbers under 100 stay: they are more often names than measurements.
 _REPLACEMENTS = tuple(
     (re.compile(pattern, re.IGNORECASE), replacement)
     for pattern, replacement in (
@@ -51,7 +58,7 @@ _REPLACEMENTS = tuple(
         (r"\b(cuda|gpu):\d+", r"\1:<n>"),
         (rf"(?<![\w.])-?\d+(?:[.,]\d+)*(?:e[+-]?\d+)? ?{_UNITS}(?!\w)", "<n>"),
         (r"(?<![\w.])-?\d+(?:\.\d+(?:e[+-]?\d+)?|e[+-]?\d+)(?!\w|\.\d)", "<n>"),
-        (rf"(?<![\w.-]){_CODES}-?(?:\d{{1,3}}(?:,\d{{3}})+|\d{{4,}})(?!\w|\.\d)", "<n>"),
+        (rf"(?<![\w.-]){_NOT_A_CODE}-?(?:\d{{1,3}}(?:,\d{{3}})+|\d{{3,}})(?!\w|\.\d)", "<n>"),
         (r"\s+", " "),
     )
 )

@@ -11,18 +11,22 @@ from stackbisect.search.model import Status, Trial
 # Trials in a row without an answer, by the status of the last, before a commit is given up.
 _TRIES = {Status.INFRA: 4, Status.TIMED_OUT: 2}
 _TRIES_WHEN_ERRATIC = 8
+_MOST_SECOND_CHANCES = 4
 
 # The chance of finding a testable commit between two untestable ones stays below this.
 ISLAND_CHANCE = 0.25
 
 
 class Testability:
-    """Whether each node has given an answer, and whether it can still be asked for one."""
+    """Whether each node has given an answer, and whether it can still be asked for one.
+
+    `doubted` nodes were given up after so few failed runs that bad luck could be the cause.
+    """
 
     def __init__(self, size: int) -> None:
         self.answered: Mask = np.zeros(size, dtype=np.bool_)
         self.open: Mask = np.ones(size, dtype=np.bool_)
-        self._doubted: set[int] = set()
+        self.doubted: set[int] = set()
         self._chances: Floats | None = None
 
     @property
@@ -39,15 +43,17 @@ class Testability:
         status = trials[-1].status
         tries = _TRIES_WHEN_ERRATIC if erratic or any(answers) else _TRIES.get(status, 1)
         self.open[node] = silent < tries and status is not Status.BUILD_FAILED
-        self._doubted.discard(node)
+        self.doubted.discard(node)
         if tries <= silent < tries + 2 and status in (Status.FAILED, Status.TIMED_OUT):
-            self._doubted.add(node)
+            self.doubted.add(node)
         if before != (self.answered[node], self.open[node]):
             self._chances = None
 
-    def doubted(self, among: Mask) -> list[int]:
-        """Nodes given up after so few failed runs that bad luck could be the cause."""
-        return sorted(node for node in self._doubted if among[node])
+    def second_chances(self, blockers: Mask) -> list[int]:
+        """The doubted among a few blockers. Many in a row are not bad luck."""
+        if blockers.sum() > _MOST_SECOND_CHANCES:
+            return []
+        return sorted(node for node in self.doubted if blockers[node])
 
     def chances(self) -> Floats:
         """Each node's chance of answering a trial; 0 for those given up."""

@@ -1,0 +1,81 @@
+"""Conclusions that quote the evidence: who failed how often, and where the failure begins."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from stackbisect.search import conclusions
+from stackbisect.search.arrays import Mask
+from stackbisect.search.evidence import Evidence
+from stackbisect.search.graph import CommitGraph
+from stackbisect.search.ledger import Ledger
+from stackbisect.search.model import Conclusion, Culprit, Failure, Find, Options, Outcome
+from stackbisect.search.posterior import Posterior
+
+
+class Findings:
+    def __init__(
+        self, graph: CommitGraph, ledger: Ledger, evidence: Evidence, options: Options
+    ) -> None:
+        self._graph = graph
+        self._ledger = ledger
+        self._evidence = evidence
+        self._options = options
+
+    def failure(self, group: int | None = None) -> Failure | None:
+        """The target. Given the culprit's group, false alarms on its passing side are left out."""
+        if (target := self._evidence.target) is None:
+            return None
+        seen = self._evidence.fails > 0
+        if group is not None:
+            partition = self._evidence.partition
+            tested = np.array(list(partition.column))
+            changed = partition.reaches[group] > 0
+            seen[tested[changed if self._options.find is Find.FIX else ~changed]] = False
+        return Failure(target.signature, self._graph.commits[int(seen.argmax())])
+
+    def found(self, node: int, posterior: Posterior) -> Conclusion:
+        commits = self._graph.commits
+        parents = "".join(
+            f"; its parent {commits[parent]} {self._tally(parent)}"
+            for parent in self._graph.parents(node)
+        )
+        reason = f"{commits[node]} {self._tally(node)}{parents}."
+        if posterior.ignored:
+            stray = min(posterior.ignored)
+            reason += (
+                f" Another change, perhaps since undone, shows at {commits[stray]}: "
+                f"it {self._tally(stray)}."
+            )
+        return Conclusion(
+            Outcome.FOUND,
+            reason,
+            culprits=(Culprit(commits[node], min(float(posterior.groups[posterior.leader]), 1.0)),),
+            candidates=(commits[node],),
+            failure=self.failure(posterior.leader),
+        )
+
+    def hidden(self, suspects: Mask, blockers: Mask, group: int) -> Conclusion:
+        conclusion = conclusions.hidden(self._graph, self._ledger, suspects, blockers)
+        reason = conclusion.reason
+        if conclusion.adjacent_failures and not self._options.any_failure:
+            reason += " If the other failure is the same one reworded, use --any-failure."
+        return replace(conclusion, reason=reason, failure=self.failure(group))
+
+    def no_regression(self) -> Conclusion:
+        old, new = (
+            f"the {conclusions.end_name(self._graph, end)} {self._tally(end)}"
+            for end in (self._graph.old, self._graph.new)
+        )
+        reason = f"Both ends fail in the same way: {old}, and {new}."
+        return Conclusion(Outcome.NO_REGRESSION, reason, failure=self.failure())
+
+    def predates_range(self, node: int) -> Conclusion:
+        does = "passes" if self._options.find is Find.FIX else "fails in the same way"
+        return replace(conclusions.predates_range(self._graph, node, does), failure=self.failure())
+
+    def _tally(self, node: int) -> str:
+        fails, passes = int(self._evidence.fails[node]), int(self._evidence.passes[node])
+        if not self._evidence.repeatable:
+            return "does not build" if fails else "builds"
+        return f"failed {fails} of {conclusions.counted(fails + passes, 'run')}"
