@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stackbisect.binaries import archive, elf
+from stackbisect.binaries.names import printable
 from stackbisect.binaries.region import BinaryError, Region
 
 Visitor = Callable[[str, Region], None]
@@ -110,6 +111,6 @@ def _blaming(name: str) -> Iterator[None]:
     try:
         yield
     except BinaryError as error:
-        raise BinaryError(f"{name}: {error}") from error
+        raise BinaryError(f"{printable(name)}: {error}") from error
     except OSError as error:
-        raise BinaryError(f"{name}: {error.strerror or error}") from error
+        raise BinaryError(f"{printable(name)}: {error.strerror or error}") from error

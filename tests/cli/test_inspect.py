@@ -1,0 +1,94 @@
+import shutil
+
+import pytest
+
+from stackbisect.cli.main import main
+
+pytest_plugins = ["tests.binaries.samples"]
+
+
+@pytest.fixture
+def inspect(capsys):
+    def inspect(*arguments):
+        status = main(["inspect", *map(str, arguments)])
+        captured = capsys.readouterr()
+        return status, captured.out + captured.err
+
+    return inspect
+
+
+def test_the_listing_gives_each_kernel_and_its_targets(inspect, samples):
+    status, output = inspect(samples["whole.so"])
+    assert status == 0
+    assert output.splitlines() == [
+        "whole.so: 5 kernels",
+        "  ready to run    sm_50, sm_70, sm_80, PTX 80",
+        "    anonymous",
+        "    c_linkage",
+        "    file_local",
+        "    scale_buffer_k (2 instances)",
+        "",
+        "5 kernels in all.",
+    ]
+
+
+def test_the_listing_warns_only_of_a_link_that_lost_targets(inspect, samples):
+    status, output = inspect(samples["faulty-with-vendor.so"])
+    assert status == 0
+    assert "warning: 5 kernels compiled for sm_50, sm_70, sm_80, PTX 80" in output
+    assert "warning" not in inspect(samples["linked.so"])[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected_status", "words"),
+    [
+        ("whole.so", "--gpu v100 --gpu sm_80", 0, "pass: all 5 kernels"),
+        ("faulty.so", "--gpu V100", 1, "only relocatable code for sm_70"),
+        ("whole.so", "--gpu V100 --gpu K80", 1, "no ready-to-run code for K80 (sm_37):"),
+        ("whole.so", "--gpu H100", 0, "PTX only"),
+        ("whole.so", "--gpu H100 --driver 535.104.05", 1, "needs driver 550"),
+        ("cpu.so", "", 0, "No CUDA kernels found."),
+        ("cpu.so", "--gpu V100", 2, "no CUDA kernels to judge"),
+        ("whole.so", "--gpu V1000", 2, "Did you mean 'V100'?"),
+        ("whole.so", "--gpu V100 --driver 12.4", 2, "not a driver version"),
+        ("whole.so", "--driver 535", 2, "Add --gpu"),
+    ],
+)
+def test_the_exit_status_follows_the_verdict(
+    inspect, samples, name, options, expected_status, words
+):
+    status, output = inspect(samples[name], *options.split())
+    assert status == expected_status
+    assert words in output
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "No such file"),
+        (b"", "it is empty"),
+        (b"print('hello')\n", "not an ELF file, a static library or a wheel"),
+        (b"\x7fELF\x02\x01\x01", "cut short"),
+        (b"PK\x03\x04 and no more", "the wheel is damaged"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_a_usage_error(inspect, tmp_path, content, words):
+    path = tmp_path / "input"
+    if content is not None:
+        path.write_bytes(content)
+    status, output = inspect(path, "--gpu", "V100")
+    assert status == 2
+    assert f"Cannot read {path}: " in output
+    assert words in output
+
+
+def test_an_empty_argument_is_not_the_current_directory(inspect):
+    assert inspect("")[0] == 2
+
+
+def test_file_names_stay_text(inspect, samples, tmp_path):
+    shutil.copy(samples["faulty.so"], tmp_path / "[bold]\x1b[2J.so")
+    output = inspect(tmp_path, "--gpu", "V100")[1]
+    assert "[bold]\\x1b[2J.so: 5 kernels" in output
+    (tmp_path / "\x1b[2J.so").touch()
+    assert "\x1b" not in output + inspect(tmp_path)[1]
