@@ -1,6 +1,6 @@
 """What a probe is, and what it is given."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -16,7 +16,7 @@ class Target:
     """One build in its environment, ready for one run of a probe.
 
     `built` holds the files that the build made, and is readable from the host. `scratch` is
-    empty, and is removed afterwards. `gpus` is empty for a run on CPUs. `checkout` is there only
+    empty, and is kept after a failure. `gpus` is empty for a run on CPUs. `checkout` is there only
     for probes that ask for it. `nccl_library` is the NCCL that is meant to be loaded.
     """
 
@@ -32,6 +32,7 @@ class Target:
     gpus: Sequence[str] = ()
     checkout: Path | None = None
     nccl_library: str | None = None
+    on_output: Callable[[str], None] | None = None
 
     def run(self, argv: Sequence[str], reads: Sequence[Path] = ()) -> Completed:
         task = Task(
@@ -43,7 +44,10 @@ class Target:
             writes=[self.scratch],
             gpus=self.gpus,
         )
-        return self.environment.run(task, self.log)
+        completed = self.environment.run(task, self.log)
+        if self.on_output:
+            self.on_output(completed.output)
+        return completed
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import json
 import re
 import threading
 from datetime import UTC, datetime
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +12,7 @@ from pydantic import TypeAdapter
 from stackbisect.redaction import redact
 
 Event = TypeVar("Event")
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {}
 
 
 class Journal:
@@ -49,9 +49,10 @@ def _cleaned(value: Any) -> Any:
     return value
 
 
-@cache
 def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+    if kind not in _ADAPTERS:
+        _ADAPTERS[kind] = TypeAdapter(kind)
+    return _ADAPTERS[kind]
 
 
 def _name(kind: type) -> str:

@@ -70,10 +70,14 @@ class Environment(Protocol):
 
 @dataclass(frozen=True)
 class RuntimeOptions:
-    """`base_image` replaces each cell's. `templates` is searched before the shipped ones."""
+    """`base_image` replaces each cell's. `templates` is searched before the shipped ones.
+
+    When `offline`, `why_unusable` asks no registry.
+    """
 
     base_image: str | None = None
     templates: Path | None = None
+    offline: bool = False
 
 
 class Runtime(Protocol):

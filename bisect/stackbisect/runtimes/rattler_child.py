@@ -33,7 +33,7 @@ async def solve(request: dict[str, Any], channel: str) -> object:
             virtual_packages=virtual,
         )
         by_name = {record.name.normalized: record for record in records}
-        dependencies_first = rattler.PackageRecord.sort_topologically(records)
+        dependencies_first = rattler.PackageRecord.sort_topologically([*records])
         answer[layer] = [_locked(by_name[record.name.normalized]) for record in dependencies_first]
     return answer
 

@@ -1,0 +1,3 @@
+from stackbisect.cli.main import main
+
+raise SystemExit(main())

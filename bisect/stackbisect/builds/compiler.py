@@ -1,0 +1,83 @@
+"""Runs a recipe's command in a checkout, with the shared compiler cache and a percentage."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from stackbisect.builds.recipe import Recipe
+from stackbisect.cache import cache_directory, content_key
+from stackbisect.observation import Observation, Verdict
+from stackbisect.probes.exit_status import UNTESTABLE, describe_failure
+from stackbisect.process import Completed
+from stackbisect.runtimes.base import Environment, Task, Toolchain
+
+_PERCENTAGE = re.compile(r"\s*\[ *(?:(\d+)%|(\d+)/([1-9]\d*))\]")  # As make and ninja print it.
+_MACHINE_TROUBLE = re.compile(
+    r"No space left on device|Disk quota exceeded|Cannot allocate memory|virtual memory exhausted"
+    r"|Killed signal terminated program|out of memory allocating|Input/output error"
+)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    recipe: Recipe
+    environment: Environment
+    jobs: int
+    reads: tuple[Path, ...] = ()
+
+    def compile(
+        self, checkout: Path, output: Path, log: Path, on_percent: Callable[[int], None]
+    ) -> Completed:
+        def watch(line: str) -> None:
+            if found := _PERCENTAGE.match(line):
+                on_percent(int(found[1] or 100 * int(found[2]) // int(found[3])))
+
+        task = Task(
+            ["sh", "-c", self.recipe.command],
+            cwd=checkout,
+            timeout=self.recipe.timeout,
+            env=self._ccache_variables(checkout) | self.recipe.variables(str(output), self.jobs),
+            reads=[cache_directory("mirrors"), *self.reads],  # A checkout's objects are there.
+            writes=[output, cache_directory("ccache")],
+        )
+        return self.environment.run(task, log, watch)
+
+    def _ccache_variables(self, checkout: Path) -> dict[str, str]:
+        contents = self.environment.contents
+        variables = {
+            "CCACHE_DIR": str(cache_directory("ccache")),
+            "CCACHE_BASEDIR": str(checkout),
+            "CCACHE_NOHASHDIR": "1",
+            # Files are checked out just before the build, which ccache would find suspicious.
+            "CCACHE_SLOPPINESS": "include_file_ctime,include_file_mtime",
+        }
+        if contents.toolchain is Toolchain.CONDA_FORGE:
+            # The compilers are wrapper scripts, whose own bytes say nothing of their version.
+            variables["CCACHE_COMPILERCHECK"] = f"string:{_toolchain_name(self.environment)}"
+            for language in ("C", "CXX", "CUDA"):
+                variables[f"CMAKE_{language}_COMPILER_LAUNCHER"] = "ccache"
+        return variables
+
+
+def judge_build(completed: Completed) -> Observation | None:
+    """The failure, if there was one."""
+    if completed.ok:
+        return None
+    line = completed.command_line
+    if completed.timed_out:
+        summary = f"the build took over {completed.seconds:.0f} s; raise --build-timeout"
+        return Observation(Verdict.INFRA, summary, command_line=line)
+    if trouble := _MACHINE_TROUBLE.search(completed.output):
+        summary = f"the machine failed the build: {trouble[0]}"
+        return Observation(Verdict.INFRA, summary, command_line=line)
+    if completed.status == UNTESTABLE:
+        summary = f"the build exits with {UNTESTABLE}: untestable"
+        return Observation(Verdict.NOT_RUN, summary, command_line=line)
+    return describe_failure(Verdict.BUILD_FAILED, "the build", completed)
+
+
+def _toolchain_name(environment: Environment) -> str:
+    contents = environment.contents
+    packages = contents.lock.conda.get("toolchain", ())
+    return content_key([package.sha256 for package in packages] or contents.key)

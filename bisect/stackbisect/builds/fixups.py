@@ -1,0 +1,33 @@
+"""Changes to a private checkout before it is built. Each is listed in the report."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from stackbisect.config.project import Fixup
+from stackbisect.record.events import AppliedFixup
+from stackbisect.sources.patches import Patch, apply_patch
+
+_CARRIED = "A known fix, carried over the revisions that lack it."
+
+
+def apply_changes(
+    checkout: Path, fixups: Sequence[Fixup], patches: Sequence[Patch] = ()
+) -> tuple[AppliedFixup, ...]:
+    """Returns those that changed something."""
+    tried = [AppliedFixup(patch.name, _CARRIED, apply_patch(patch, checkout)) for patch in patches]
+    tried += [AppliedFixup(fixup.name, fixup.reason, _apply(fixup, checkout)) for fixup in fixups]
+    return tuple(change for change in tried if change.files)
+
+
+def _apply(fixup: Fixup, checkout: Path) -> tuple[str, ...]:
+    changed = []
+    for file in sorted({file for pattern in fixup.files for file in checkout.glob(pattern)}):
+        if not file.is_file() or not file.resolve().is_relative_to(checkout.resolve()):
+            continue
+        before = file.read_bytes().decode(errors="surrogateescape")
+        after = re.sub(fixup.find, lambda _: fixup.replace, before)
+        if after != before:
+            file.write_bytes(after.encode(errors="surrogateescape"))
+            changed.append(file.relative_to(checkout).as_posix())
+    return tuple(changed)

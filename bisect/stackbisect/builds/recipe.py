@@ -1,0 +1,64 @@
+"""Plans a build: a project file and a cell in, a command, variables and fix-ups out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from string import Template
+
+from stackbisect.config.cell import Cell
+from stackbisect.config.conditions import Facts
+from stackbisect.config.project import BuildSection, Fixup, Project
+from stackbisect.runtimes.base import Contents
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a build besides its source and environment."""
+
+    command: str
+    timeout: float
+    settings: Mapping[str, str]
+    templates: Mapping[str, str]
+    cell_variables: Mapping[str, str]
+    fixups: tuple[Fixup, ...]
+
+    @property
+    def identity(self) -> list[object]:
+        fixups = [(fixup.files, fixup.find, fixup.replace) for fixup in self.fixups]
+        return [self.command, self.variables("OUTPUT", jobs=0), fixups]
+
+    def variables(self, output: str, jobs: int) -> dict[str, str]:
+        """A variable that expands to nothing, such as an unknown path, is left unset."""
+        settings = {**self.settings, "STACKBISECT_OUTPUT": output, "STACKBISECT_JOBS": str(jobs)}
+        expanded = {
+            name: value
+            for name, template in self.templates.items()
+            if (value := Template(template).substitute(settings)) or not template
+        }
+        return {**settings, **expanded, **self.cell_variables}
+
+
+def plan_recipe(
+    project: Project, cell: Cell, contents: Contents, nccl_home: str | None = None
+) -> Recipe:
+    """`nccl_home` replaces the environment's own NCCL."""
+    build = project.build or BuildSection(command="")
+    facts = Facts(_versions(cell, contents), cell.controller, contents.toolchain.value)
+    targets = sorted({gpu.sm for gpu in cell.gpus})
+    gencode = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in targets]
+    settings = {
+        "STACKBISECT_CUDA_HOME": contents.cuda_home or "",
+        "STACKBISECT_NCCL_HOME": nccl_home or contents.nccl_home or "",
+        "STACKBISECT_GPU_TARGETS": ",".join(map(str, targets)),
+        "STACKBISECT_NVCC_GENCODE": " ".join(gencode),
+    }
+    groups = [group for group in build.variables if group.when.holds(facts)]
+    templates = {name: value for group in groups for name, value in group.set.items()}
+    fixups = tuple(fixup for fixup in project.fixups if fixup.when.holds(facts))
+    return Recipe(build.command, build.timeout, settings, templates, dict(cell.env), fixups)
+
+
+def _versions(cell: Cell, contents: Contents) -> dict[str, str]:
+    """A CPU cell stays one on a host or in an image that has CUDA."""
+    return {
+        name: version for name, version in contents.versions.items() if name != "cuda" or cell.cuda
+    }

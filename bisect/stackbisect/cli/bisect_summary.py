@@ -1,0 +1,73 @@
+"""Prints a bisection's answer and its evidence."""
+
+from collections.abc import Iterator
+
+from stackbisect.cli.terminal import Terminal, printable
+from stackbisect.observation import Table
+from stackbisect.report.bisection import Bisection, percent
+from stackbisect.search.model import Conclusion
+from stackbisect.wording import count
+
+_SHOWN_CANDIDATES = 10
+_SHOWN_ROWS = 12
+
+
+def print_summary(run: Bisection, terminal: Terminal) -> None:
+    terminal.console.print(printable(f"\n{run.outcome}: {run.headline}"), style="bold")
+    lines = [run.reason]
+    if run.conclusion:
+        lines += [*_commits(run, run.conclusion), *_evidence(run), *_notes(run, run.conclusion)]
+    lines += ["", f"{count(run.build_count, 'build')}, {count(run.run_count, 'run')}"]
+    terminal.say("\n".join([*lines, f"report: {run.directory / 'index.html'}"]))
+
+
+def _commits(run: Bisection, conclusion: Conclusion) -> Iterator[str]:
+    for culprit in conclusion.culprits:
+        info = run.commits[culprit.commit]
+        byline = f" ({info.author}, {info.date})" if info.author else ""
+        yield f"  {info.commit} {info.subject}{byline}"
+        yield f"  confidence {percent(culprit.confidence)}"
+    if not conclusion.culprits:
+        for commit in conclusion.candidates[:_SHOWN_CANDIDATES]:
+            yield f"  {run.label(commit)} {run.commits[commit].subject}"
+        if len(conclusion.candidates) > _SHOWN_CANDIDATES:
+            yield f"  and {len(conclusion.candidates) - _SHOWN_CANDIDATES} more, in result.json"
+
+
+def _evidence(run: Bisection) -> Iterator[str]:
+    if symptom := run.symptom:
+        yield ""
+        yield f"At {symptom.label}, {symptom.observation.verdict}: {symptom.observation.summary}"
+        for table in symptom.observation.evidence[:1]:
+            yield from _aligned(table)
+        if symptom.observation.caveat:
+            yield symptom.observation.caveat
+    if contrast := run.contrast:
+        yield f"At {contrast.label}, pass: {contrast.observation.summary}"
+
+
+def _notes(run: Bisection, conclusion: Conclusion) -> Iterator[str]:
+    if change := conclusion.change:
+        interval = f"95% interval {change.ratio_low:.3g} to {change.ratio_high:.3g}"
+        yield f"metric: {change.before:.4g} to {change.after:.4g}, {change.ratio:.3g}x ({interval})"
+    if conclusion.adjacent_failures:
+        yield ""
+        for failure in filter(None, [*conclusion.adjacent_failures, conclusion.failure]):
+            yield f"from {run.label(failure.first_seen)}: {failure.signature}"
+        yield "If these are one fault in different words, this finds where it began:"
+        yield f"  {run.command} --any-failure"
+    if run.chosen and run.chosen.also_differ:
+        yield f"The ends also differ in {', '.join(run.chosen.also_differ)}."
+
+
+def _aligned(table: Table) -> Iterator[str]:
+    yield f"  {table.title}:"
+    if len(table.columns) == 1:
+        yield from (f"    {line}" for (line,) in table.rows)
+        return
+    rows = [table.columns, *table.rows[:_SHOWN_ROWS]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield f"    {'  '.join(map(str.ljust, row, widths))}".rstrip()
+    if len(table.rows) > _SHOWN_ROWS:
+        yield f"    and {len(table.rows) - _SHOWN_ROWS} more, in the report"

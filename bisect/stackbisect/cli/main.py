@@ -1,0 +1,82 @@
+"""The `stackbisect` command: picks a subcommand, and turns errors into messages and exit codes."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from stackbisect import __version__
+from stackbisect.errors import ExitCode, InfraError, StackbisectError, UsageError, suggest
+from stackbisect.redaction import redact
+
+# Each is the module of that name in this package, imported only when it is used.
+COMMANDS = {
+    "bisect": "find the commit that brought a failure, a slowdown or a fix",
+    "matrix": "build one revision in each cell of a matrix, and run the probes",
+    "inspect": "list the CUDA kernels of a library or wheel, and the GPUs they run on",
+    "images": "render, build, push, pull and prune the cells' Docker images",
+    "shell": "open a shell in a cell, with a revision built",
+    "doctor": "check this machine's Docker, GPUs, disk and network",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As it is under nohup.
+            signal.signal(number, signal.default_int_handler)
+    try:
+        return _dispatch(arguments)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return ExitCode.INTERRUPTED
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except StackbisectError as error:
+        return _report(error)
+    except OSError as error:
+        return _report(InfraError(f"{error}.", "Check the disk's free space and permissions."))
+
+
+def _dispatch(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="stackbisect",
+        description="Find the commit that broke a Horovod, NCCL and CUDA stack.",
+    )
+    parser.add_argument("--version", action="version", version=f"stackbisect {__version__}")
+    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    if not arguments or arguments[0].startswith("-"):
+        parser.parse_args(arguments or ["--help"])
+    name = arguments[0]
+    if name not in COMMANDS:
+        parser.error(f"there is no command {name!r}. {suggest(name, COMMANDS)}")
+    return _run_command(name, arguments[1:])
+
+
+def _run_command(name: str, arguments: list[str]) -> int:
+    from stackbisect.cli.terminal import Terminal
+    from stackbisect.sources.repository import forget_enclosing_repository
+
+    command = importlib.import_module(f"stackbisect.cli.{name}")
+    parser = _CommandParser(f"stackbisect {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    args = parser.parse_args(arguments)
+    forget_enclosing_repository()
+    return int(command.run(args, Terminal()))
+
+
+class _CommandParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One message, where argparse would bury it under the whole usage."""
+        raise UsageError(f"{message}.", f"`{self.prog} --help` lists the arguments.")
+
+
+def _report(error: StackbisectError) -> int:
+    print(redact(f"error: {error.cause}\n{error.remedy}"), file=sys.stderr)
+    return error.exit_code

@@ -1,0 +1,144 @@
+"""The flags that several commands share, and the `Setup` that they describe."""
+
+import argparse
+import math
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from stackbisect.config.cell import Cell
+from stackbisect.config.matrix import load_matrix
+from stackbisect.config.project import Project, load_project
+from stackbisect.errors import UsageError
+from stackbisect.host import detect_host
+from stackbisect.jobs.setup import Held, Setup
+from stackbisect.progress import Progress
+from stackbisect.record.directory import read_locks
+from stackbisect.runtimes.base import Runtime, RuntimeOptions
+from stackbisect.runtimes.table import AUTO, RUNTIMES, candidate_runtimes
+from stackbisect.sources.source import SourceKind, open_source
+
+DEFAULT_PROJECT = "horovod"
+DEFAULT_MATRIX = "default"
+
+
+def add_project_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("what to build")
+    add = group.add_argument
+    add("--project", metavar="NAME|FILE", help="horovod (the default), nccl, or a project file")
+    add("--repo", metavar="PATH|URL", help="the git repository, in place of the project's")
+    add(
+        "--source",
+        choices=[kind.value for kind in SourceKind],
+        default=SourceKind.AUTO.value,
+        help="auto: git, or the releases on PyPI when git cannot be reached",
+    )
+    add("--hold", metavar="REVISION", help="with --project nccl: the Horovod that stays fixed")
+    add("--hold-repo", metavar="PATH|URL", help="the git repository of that Horovod")
+    add("--build-timeout", type=seconds, metavar="SECONDS", help="for one build (default: 7200)")
+
+
+def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
+    """`--cell` is left to each command, since some take one cell and some take many."""
+    group = parser.add_argument_group("where to build and run")
+    add = group.add_argument
+    add("--matrix", metavar="NAME|FILE", help="a matrix file, or the name of a shipped one")
+    add("--runtime", choices=[AUTO, *RUNTIMES], help="auto: Docker if it works, else conda")
+    add("--base-image", metavar="IMAGE", help="replaces each cell's (or STACKBISECT_BASE_IMAGE)")
+    add("--templates", type=Path, metavar="DIR", help="your own Dockerfile templates")
+    add("--lock", type=Path, metavar="RUN", help="use the exact packages of an earlier run")
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("each run")
+    add = group.add_argument
+    add("--ranks", type=whole_number, metavar="N", help="for probes and --script (default: 2)")
+    add("--timeout", type=seconds, metavar="SECONDS", help="a longer run is a hang (default: 600)")
+    add("--out", type=Path, metavar="DIR", help="the run directory (default: reports/<run id>)")
+
+
+def runtime_options(args: argparse.Namespace) -> RuntimeOptions:
+    if args.templates and not args.templates.is_dir():
+        raise UsageError(f"{args.templates} is not a directory.", "Correct --templates.")
+    base_image = args.base_image or os.environ.get("STACKBISECT_BASE_IMAGE") or None
+    return RuntimeOptions(base_image, args.templates)
+
+
+def runtimes_from(args: argparse.Namespace) -> tuple[Runtime, ...]:
+    return candidate_runtimes(args.runtime or AUTO, runtime_options(args))
+
+
+def project_from(args: argparse.Namespace) -> Project:
+    return load_project(args.project or DEFAULT_PROJECT)
+
+
+def one_cell(args: argparse.Namespace) -> Cell:
+    """The cell that `--cell` names, or else the matrix's first."""
+    cells = load_matrix(args.matrix or DEFAULT_MATRIX).select([args.cell] if args.cell else [])
+    if not cells:
+        raise UsageError("The matrix has no cells.", "`stackbisect matrix --list` says why.")
+    if args.cell and len(cells) > 1:
+        names = ", ".join(cell.id for cell in cells[:5])
+        raise UsageError(f"--cell {args.cell} matches {len(cells)} cells.", f"Name one: {names}.")
+    return cells[0]
+
+
+def setup_from(
+    args: argparse.Namespace, progress: Progress, project: Project | None = None
+) -> Setup:
+    """Opens the source, so it may use the network. Needs the project and runtime flags."""
+    project = project or project_from(args)
+    locks = read_locks(args.lock) if args.lock else {}
+    runtimes = runtimes_from(args)
+    return Setup(
+        project,
+        open_source(project, progress, args.repo, SourceKind(args.source)),
+        runtimes,
+        detect_host(),
+        progress,
+        _held(args, project, progress),
+        locks,
+        getattr(args, "timeout", None) or Setup.timeout,
+        getattr(args, "ranks", None),
+        build_timeout=args.build_timeout,
+    )
+
+
+def _held(args: argparse.Namespace, project: Project, progress: Progress) -> Held | None:
+    if project.held is None:
+        if args.hold or args.hold_repo:
+            raise UsageError(f"{project.name} holds no other project fixed.", "Leave out --hold.")
+        return None
+    held = load_project(project.held.project)
+    source = open_source(held, progress, args.hold_repo)
+    return Held(held, source, source.resolve(args.hold or project.held.revision))
+
+
+def _number(wanted: str, fits: Callable[[float], bool]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and fits(value)):
+            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+        return value
+
+    return parse
+
+
+seconds = _number("a number of seconds above 0", lambda value: value > 0)
+probability = _number("a number from 0.5 up to, but not, 1", lambda value: 0.5 <= value < 1)
+share = _number("a number above 0 and at most 1", lambda value: 0 < value <= 1)
+
+
+def whole_number(text: str) -> int:
+    return int(_number("a whole number above 0", lambda it: it >= 1 and it.is_integer())(text))
+
+
+def regex(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text, re.MULTILINE)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None

@@ -1,0 +1,101 @@
+"""Progress on a terminal: live lines on a screen, occasional plain ones in a log."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from stackbisect.redaction import redact
+from stackbisect.wording import duration
+
+_QUIET_SECONDS = 30  # How long a log goes without a word from a running activity.
+
+
+@dataclass(eq=False)
+class _Activity:
+    label: str
+    percent: int | None = None
+    started: float = field(default_factory=time.monotonic)
+
+    def __str__(self) -> str:
+        spent = time.monotonic() - self.started
+        if not self.percent:
+            return f"{self.label}: {duration(spent)}"
+        left = duration(spent * (100 - self.percent) / self.percent)
+        return f"{self.label}: {self.percent}% after {duration(spent)}, about {left} left"
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._activities: list[_Activity] = []
+        self._expected_end: float | None = None
+        self._live: Live | None = None
+        self._changing = threading.Lock()
+
+    def say(self, text: str) -> None:
+        self.console.print(printable(text))
+
+    def expect(self, seconds_left: float) -> None:
+        self._expected_end = time.monotonic() + seconds_left
+
+    @contextmanager
+    def activity(self, label: str) -> Iterator[Callable[[int], None]]:
+        activity = _Activity(printable(label))
+
+        def on_percent(percent: int) -> None:
+            activity.percent = min(100, max(percent, activity.percent or 0))
+
+        show = self._on_screen if self.console.is_interactive else self._in_log
+        with show(activity):
+            yield on_percent
+
+    @contextmanager
+    def _on_screen(self, activity: _Activity) -> Iterator[None]:
+        with self._changing:
+            self._activities.append(activity)
+            if self._live is None:
+                self._live = Live(console=self.console, transient=True, get_renderable=self._lines)
+                self._live.start()
+        try:
+            yield
+        finally:
+            with self._changing:
+                self._activities.remove(activity)
+                if self._live and not self._activities:
+                    self._live.stop()
+                    self._live = None
+
+    @contextmanager
+    def _in_log(self, activity: _Activity) -> Iterator[None]:
+        done = threading.Event()
+
+        def speak_now_and_then() -> None:
+            wait = 2
+            while not done.wait(wait):
+                self.say(f"... {activity}{self._outlook()}")
+                wait = _QUIET_SECONDS
+
+        threading.Thread(target=speak_now_and_then, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _lines(self) -> Group:
+        lines = [f"... {activity}{self._outlook()}" for activity in list(self._activities)]
+        return Group(*(Text(line, style="dim", no_wrap=False) for line in lines))
+
+    def _outlook(self) -> str:
+        left = (self._expected_end or 0) - time.monotonic()
+        return f"; about {duration(left)} left in all" if left >= 1 else ""
+
+
+def printable(text: str) -> str:
+    """Output of the code under test must not steer the terminal, nor show credentials."""
+    return "".join(it if it.isprintable() or it in "\n\t" else "?" for it in redact(text))

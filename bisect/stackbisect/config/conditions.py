@@ -1,0 +1,63 @@
+"""The `when` of a project file: which cells an entry applies to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from pydantic import PlainValidator
+
+from stackbisect.config.cell import Cell, Controller
+from stackbisect.config.toml_file import Section, invalid
+
+
+def _requirement(value: object) -> bool | SpecifierSet:
+    if isinstance(value, bool):
+        return value
+    try:
+        return SpecifierSet(str(value))
+    except InvalidSpecifier:
+        remedy = 'Write true, false, or a range such as ">=2.1" or "==1.10.*".'
+        raise invalid(f"{value!r} is not a version range", remedy) from None
+
+
+Requirement = Annotated[bool | SpecifierSet, PlainValidator(_requirement)]
+"""A version range, or whether the cell has that part at all."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    """`toolchain` is None until the environment exists."""
+
+    versions: Mapping[str, str]
+    controller: Controller
+    toolchain: str | None = None
+
+
+def planned_facts(cell: Cell) -> Facts:
+    versions = {"python": cell.python, "torch": cell.torch, "cuda": cell.cuda}
+    return Facts({name: value for name, value in versions.items() if value}, cell.controller)
+
+
+class Condition(Section):
+    python: Requirement | None = None
+    torch: Requirement | None = None
+    cuda: Requirement | None = None
+    controller: Controller | None = None
+    toolchain: Literal["conda-forge", "system"] | None = None
+
+    def holds(self, facts: Facts) -> bool:
+        wanted = {"python": self.python, "torch": self.torch, "cuda": self.cuda}
+        return (
+            all(_meets(facts.versions.get(name), need) for name, need in wanted.items())
+            and self.controller in (None, facts.controller)
+            and self.toolchain in (None, facts.toolchain)
+        )
+
+
+def _meets(version: str | None, need: bool | SpecifierSet | None) -> bool:
+    if need is None:
+        return True
+    if isinstance(need, bool):
+        return need == (version is not None)
+    return version is not None and need.contains(version, prereleases=True)

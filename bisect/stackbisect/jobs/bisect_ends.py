@@ -1,0 +1,72 @@
+"""What the two ends say about each probe, and the choice of one to search with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stackbisect.errors import InfraError, UsageError
+from stackbisect.observation import Verdict
+from stackbisect.probes.base import Probe
+from stackbisect.probes.exit_status import could_not_start
+from stackbisect.record.events import TrialRan
+
+
+@dataclass(frozen=True)
+class Ends:
+    """One probe at the end that should pass, and at the end that should fail."""
+
+    probe: Probe
+    passing: TrialRan
+    failing: TrialRan
+
+    @property
+    def differ(self) -> bool:
+        should_pass, should_fail = self.passing.observation, self.failing.observation
+        return should_pass.verdict is Verdict.PASS and should_fail.verdict.is_failure
+
+
+def choose_probe(suite: Sequence[Ends]) -> Ends:
+    """One that tells the ends apart: an observed symptom before a static risk, then the cheapest.
+
+    If none does, the likeliest is searched all the same, as the failure may be a rare one.
+    """
+
+    def preference(ends: Ends) -> tuple[object, ...]:
+        should_pass, should_fail = ends.passing.observation, ends.failing.observation
+        return (
+            not ends.differ,
+            should_pass.signature == should_fail.signature,
+            not should_fail.verdict.is_failure,
+            not (ends.passing.ran and ends.failing.ran),
+            ends.probe.traits.static,
+            ends.passing.seconds + ends.failing.seconds if ends.differ else 0,
+        )
+
+    return min(suite, key=preference)
+
+
+def refuse_useless(ends: Ends) -> None:
+    """Stop where both ends show that the check itself is broken, whatever the revision."""
+    first, second = ends.passing.observation, ends.failing.observation
+    if could_not_start(first) and could_not_start(second):
+        raise UsageError(
+            f"At both ends, {second.summary}.",
+            "Commands run in a private checkout, which has only committed files: "
+            "name others by their absolute paths, and check that each program is installed.",
+        )
+    if first.verdict is second.verdict is Verdict.NOT_RUN and not ends.failing.log:
+        raise UsageError(
+            f"{ends.probe.name} cannot run: {second.summary}.", "Choose another --probe or --cell."
+        )
+    if all(seen.summary.startswith("--metric") for seen in (first, second)):
+        raise UsageError(f"At both ends, {second.summary}.", "Compare it with the logs.")
+
+
+def raise_if_machine_failed(trials: Sequence[TrialRan], ends: Sequence[str]) -> None:
+    """An end that only ever met infrastructure errors is no answer about the code."""
+    for end in ends:
+        seen = [trial for trial in trials if trial.commit == end]
+        if seen and all(trial.observation.verdict is Verdict.INFRA for trial in seen):
+            cause = f"{seen[-1].label} could not be tested: {seen[-1].observation.summary}"
+            raise InfraError(
+                f"{cause.rstrip('.')}.", "Run the same command again once that is put right."
+            )

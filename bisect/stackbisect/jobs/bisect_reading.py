@@ -1,0 +1,62 @@
+"""From what a trial did to what it means to the search."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+
+from stackbisect.builds.builders import Build
+from stackbisect.observation import Observation, Verdict
+from stackbisect.record.events import TrialRan
+from stackbisect.search.model import Status, Trial
+
+_STATUSES = {
+    Verdict.PASS: Status.PASSED,
+    Verdict.HANG: Status.TIMED_OUT,
+    Verdict.BUILD_FAILED: Status.BUILD_FAILED,
+    Verdict.NOT_RUN: Status.SKIPPED,
+    Verdict.INFRA: Status.INFRA,
+}
+
+
+@dataclass(frozen=True)
+class Patterns:
+    """What `--expect` and `--metric` look for in a trial's output."""
+
+    expect: re.Pattern[str] | None = None
+    metric: re.Pattern[str] | None = None
+
+    def read(self, observation: Observation, output: str) -> Observation:
+        if self.expect and observation.verdict.is_failure:
+            if self.expect.search(f"{output}\n{observation.summary}"):
+                return replace(observation, signature=self._expected_signature)
+            return replace(observation, caveat="This failure does not match --expect.")
+        if self.metric and observation.verdict is Verdict.PASS:
+            return _with_metric(observation, self.metric, output)
+        return observation
+
+    def meaning(self, trial: TrialRan, fresh_build: Build | None = None) -> Trial:
+        seen = trial.observation
+        status = _STATUSES.get(seen.verdict, Status.FAILED)
+        if self.expect and seen.verdict.is_failure:
+            if seen.signature != self._expected_signature:
+                status = Status.INFRA if seen.verdict is Verdict.HANG else Status.SKIPPED
+            elif status is Status.TIMED_OUT:
+                status = Status.FAILED
+        cost = fresh_build.seconds if fresh_build and fresh_build.compiled else None
+        return Trial(trial.commit, status, seen.signature, seen.metric, cost, trial.seconds)
+
+    @property
+    def _expected_signature(self) -> str:
+        return f"a failure that matches {self.expect.pattern}" if self.expect else ""
+
+
+def _with_metric(observation: Observation, pattern: re.Pattern[str], output: str) -> Observation:
+    texts = [match[1] or "" for match in pattern.finditer(output)]
+    try:
+        value = float(texts[-1])
+    except (IndexError, ValueError):
+        value = math.nan
+    if math.isfinite(value):
+        return replace(observation, summary=f"the metric is {value:g}", metric=value)
+    found = f"gives {texts[-1][:40]!r}, not a number" if texts else "matches nothing in the output"
+    return replace(observation, verdict=Verdict.NOT_RUN, summary=f"--metric {found}")

@@ -1,0 +1,83 @@
+"""What every job is given, and the run directory's life from start to report."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from stackbisect import __version__
+from stackbisect.cache import cache_directory
+from stackbisect.config.project import Project
+from stackbisect.errors import StackbisectError
+from stackbisect.host import Host
+from stackbisect.progress import Progress
+from stackbisect.record.directory import RunDirectory, new_run_path, open_run
+from stackbisect.record.events import RunStarted, RunStopped
+from stackbisect.runtimes.base import Runtime
+from stackbisect.runtimes.lock import Lock
+from stackbisect.sources.patches import Patch
+from stackbisect.sources.source import Source
+
+
+@dataclass(frozen=True)
+class Held:
+    """The project that stays fixed while another is varied."""
+
+    project: Project
+    source: Source
+    commit: str
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`build_command` replaces the project's, and is run in place. `locks` are by cell ID."""
+
+    project: Project
+    source: Source
+    runtimes: tuple[Runtime, ...]
+    host: Host
+    progress: Progress
+    held: Held | None = None
+    locks: Mapping[str, Lock] = field(default_factory=dict)
+    timeout: float = 600
+    ranks: int | None = None
+    build_command: str | None = None
+    build_timeout: float | None = None
+    builds_at_once: int = 1
+    patches: tuple[Patch, ...] = ()
+    started: float = field(default_factory=time.monotonic)
+
+
+@contextmanager
+def recorded_run(
+    job: str, setup: Setup, out: Path | None, write_reports: Callable[[RunDirectory], None]
+) -> Iterator[RunDirectory]:
+    """A run directory whose lock and reports are written however the job ends."""
+    started = RunStarted(job, tuple(sys.argv[1:]), __version__, setup.host)
+    with open_run(out or new_run_path(_runs_directory(setup), job), started) as run:
+        try:
+            yield run
+        except KeyboardInterrupt:
+            _stop(run, setup.progress, "It was interrupted.")
+            raise
+        except StackbisectError as error:
+            _stop(run, setup.progress, str(error))
+            raise
+        finally:
+            run.write_lock()
+            write_reports(run)
+
+
+def _stop(run: RunDirectory, progress: Progress, reason: str) -> None:
+    run.journal.append(RunStopped(reason))
+    progress.say(f"report so far: {run.path / 'index.html'}")
+
+
+def _runs_directory(setup: Setup) -> Path:
+    """`reports/` here, unless here is the checkout being tested."""
+    theirs = setup.source.origin.local
+    if theirs and Path.cwd().resolve().is_relative_to(theirs.resolve()):
+        return cache_directory("runs")
+    return Path("reports")

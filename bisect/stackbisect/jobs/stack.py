@@ -1,0 +1,171 @@
+"""One cell's stack: its environment, its NCCL, and the builds of the project in it."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from stackbisect.builds.builders import Build, Builder, CachedBuilder, InPlaceBuilder
+from stackbisect.builds.compiler import Compiler
+from stackbisect.builds.recipe import plan_recipe
+from stackbisect.config.cell import Cell, NcclSource
+from stackbisect.config.conditions import planned_facts
+from stackbisect.config.project import Project, load_project
+from stackbisect.errors import InfraError, UsageError
+from stackbisect.host import compile_jobs
+from stackbisect.jobs.setup import Setup
+from stackbisect.observation import Observation, Verdict
+from stackbisect.record.directory import RunDirectory
+from stackbisect.record.events import BuildEnded, EnvironmentReady
+from stackbisect.runtimes.base import Environment
+from stackbisect.runtimes.lock import Lock
+from stackbisect.runtimes.table import choose_runtime
+from stackbisect.sources.source import Source, open_nccl_source
+from stackbisect.wording import duration
+
+
+@dataclass(frozen=True)
+class Installed:
+    """A project's build, as a layer of the stack."""
+
+    project: Project
+    directory: Path
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """What a task needs in order to use a build."""
+
+    variables: Mapping[str, str]
+    reads: tuple[Path, ...]
+    nccl_library: str | None
+
+
+class FixedPartError(InfraError):
+    """NCCL or the held project did not build, so no revision can be tested in the cell."""
+
+    def __init__(self, name: str, failure: Observation, log: Path) -> None:
+        super().__init__(f"The cell's {name} is unusable: {failure.summary}.", f"See {log}.")
+        self.failure = failure
+
+
+def cell_with_packages(setup: Setup, cell: Cell) -> Cell:
+    """The cell as a runtime gets it: with what the projects need to build and run."""
+    packages = setup.project.packages_for(planned_facts(cell))
+    if setup.held:
+        packages = setup.held.project.packages_for(planned_facts(cell)) + packages
+    return replace(cell, packages=packages + cell.packages)
+
+
+class Stack:
+    """Making one prepares the environment and builds the parts that do not vary."""
+
+    def __init__(self, setup: Setup, cell: Cell, run: RunDirectory) -> None:
+        if setup.project.run.nccl_library and not cell.cuda:
+            raise UsageError(
+                f"{setup.project.name} needs CUDA, and {cell.id} is a CPU cell.",
+                "Choose a CUDA cell with --cell.",
+            )
+        self._setup, self._run = setup, run
+        self.cell = cell_with_packages(setup, cell)
+        self.fixed: tuple[Installed, ...] = ()
+        lock = setup.locks.get(cell.id)
+        nccl = self._find_nccl_source(lock)
+        self.environment = self._prepare(lock, nccl[1] if nccl else None)
+        if nccl:
+            self._fix(load_project("nccl"), *nccl)
+        if setup.held:
+            self._fix(setup.held.project, setup.held.source, setup.held.commit)
+
+    def builder(self, work: Path) -> Builder:
+        """For the project that varies. `work` holds checkouts that are built in place."""
+        setup = self._setup
+        compiler = self._compiler(setup.project, setup.builds_at_once)
+        if setup.build_command is None and setup.project.build:
+            return CachedBuilder(setup.source, compiler, setup.host, setup.patches)
+        recipe = replace(compiler.recipe, command=setup.build_command or "")
+        return InPlaceBuilder(setup.source, replace(compiler, recipe=recipe), work, setup.patches)
+
+    def build(self, builder: Builder, project: Project, commit: str) -> tuple[Build, Path]:
+        """Build with progress, and journal it. Returns the log too, which may not exist."""
+        label = builder.source.label(commit)
+        title = f"{project.name} {label}"
+        log = self._run.new_log("build", project.name, label, self.cell.id)
+        try:
+            with self._setup.progress.activity(f"building {title}") as on_percent:
+                build = builder.build(commit, log, on_percent)
+        except InfraError as error:
+            build = Build(Path(), False, failure=Observation(Verdict.INFRA, str(error)))
+        if build.compiled and not build.failure:
+            self._setup.progress.say(f"built {title} in {duration(build.seconds)}")
+        kept = self._run.relative(log) if log.exists() else None
+        facts = (build.compiled, build.seconds, build.fixups, build.failure, kept)
+        self._run.journal.append(BuildEnded(self.cell.id, project.name, commit, label, *facts))
+        return build, log
+
+    def expose(self, build: Build) -> Exposure:
+        layers = (*self.fixed, Installed(self._setup.project, build.directory))
+        contents = self.environment.contents
+        variables = dict(self.cell.env)
+
+        def prepend(name: str, path: object) -> None:
+            before = variables.get(name, contents.variables.get(name))
+            variables[name] = f"{path}:{before}" if before else str(path)
+
+        nccl_library = contents.nccl_library if self.cell.cuda else None
+        for layer in layers:
+            for name, relative in layer.project.run.prepend.items():
+                prepend(name, layer.directory / relative)
+            if layer.project.run.nccl_library:
+                nccl_library = str(layer.directory / layer.project.run.nccl_library)
+        if nccl_library:
+            # Whichever libnccl.so.2 loads first serves everyone, and torch would load its own.
+            # By name, not by path: LD_PRELOAD cannot quote a space.
+            prepend("LD_LIBRARY_PATH", Path(nccl_library).parent)
+            prepend("LD_PRELOAD", Path(nccl_library).name)
+        return Exposure(variables, tuple(layer.directory for layer in layers), nccl_library)
+
+    def _find_nccl_source(self, lock: Lock | None) -> tuple[Source, str] | None:
+        if not isinstance(self.cell.nccl, NcclSource):
+            return None
+        source = open_nccl_source(self.cell.nccl, self._setup.progress)
+        pinned = lock.nccl_commit if lock else None
+        if pinned and source.mirror.find_commit(pinned):
+            return source, pinned
+        commit = source.resolve(pinned or self.cell.nccl.revision)
+        if pinned and commit != pinned:
+            raise UsageError(
+                f"The NCCL source {self.cell.nccl.location} has changed since the lock was made.",
+                "Restore it, or leave out --lock.",
+            )
+        return source, commit
+
+    def _prepare(self, lock: Lock | None, nccl_commit: str | None) -> Environment:
+        progress, started = self._setup.progress, time.monotonic()
+        choice = choose_runtime(self._setup.runtimes, self.cell)
+        aside = f" ({choice.passed_over})" if choice.passed_over else ""
+        progress.say(f"cell: {self.cell.id}, with the {choice.runtime.name} runtime{aside}")
+        log = self._run.new_log("environment", self.cell.id)
+        log.touch()
+        environment = choice.runtime.prepare(self.cell, progress, log, lock)
+        made = replace(environment.contents.lock, nccl_commit=nccl_commit)
+        seconds = time.monotonic() - started
+        self._run.journal.append(
+            EnvironmentReady(self.cell.id, made, seconds, self._run.relative(log))
+        )
+        return environment
+
+    def _fix(self, project: Project, source: Source, commit: str) -> None:
+        builder = CachedBuilder(source, self._compiler(project), self._setup.host)
+        build, log = self.build(builder, project, commit)
+        if build.failure:
+            raise FixedPartError(project.name, build.failure, log)
+        self.fixed += (Installed(project, build.directory),)
+
+    def _compiler(self, project: Project, builds_at_once: int = 1) -> Compiler:
+        homes = [str(part.directory) for part in self.fixed if part.project.run.nccl_library]
+        recipe = plan_recipe(project, self.cell, self.environment.contents, *homes[-1:])
+        recipe = replace(recipe, timeout=self._setup.build_timeout or recipe.timeout)
+        jobs = compile_jobs(self._setup.host, builds_at_once)
+        reads = tuple(part.directory for part in self.fixed)
+        return Compiler(recipe, self.environment, jobs, reads)

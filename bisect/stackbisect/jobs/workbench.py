@@ -1,0 +1,140 @@
+"""The unit of work of every job: build a revision in a cell, run a probe, journal what it saw."""
+
+import shutil
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from stackbisect.builds.builders import Build, InPlaceBuilder
+from stackbisect.builds.fixups import apply_changes
+from stackbisect.cache import cache_directory, remove_tree, work_directory
+from stackbisect.config.cell import Cell
+from stackbisect.config.placement import gpu_access
+from stackbisect.errors import InfraError
+from stackbisect.jobs.setup import Setup
+from stackbisect.jobs.stack import Stack
+from stackbisect.observation import Device, Observation, Verdict
+from stackbisect.probes.base import Probe, Target
+from stackbisect.record.directory import RunDirectory
+from stackbisect.record.events import TrialRan
+
+Reading = Callable[[Observation, str], Observation]
+"""Amends an observation from the output that came with it."""
+
+
+@contextmanager
+def open_workbench(setup: Setup, cell: Cell, run: RunDirectory) -> Iterator["Workbench"]:
+    stack = Stack(setup, cell, run)
+    with work_directory() as work:
+        yield Workbench(setup, stack, run, work)
+
+
+class Workbench:
+    """Threads may share one. Trials of one revision, and trials on GPUs, take turns."""
+
+    def __init__(self, setup: Setup, stack: Stack, run: RunDirectory, work: Path) -> None:
+        self._setup, self._run, self._work = setup, run, work
+        self.stack = stack
+        self.builder = stack.builder(work)
+        self.gpus = gpu_access(stack.cell, setup.host)
+        self._builds: dict[str, tuple[Build, Path]] = {}
+        self._revision_turns: dict[str, threading.RLock] = defaultdict(threading.RLock)
+        self._gpu_turn = threading.Lock()
+
+    def build(self, commit: str) -> Build:
+        """Once for each revision, unless the machine was at fault."""
+        with self._revision_turns[commit]:
+            if commit not in self._builds:
+                self._builds[commit] = self.stack.build(self.builder, self._setup.project, commit)
+            return self._builds[commit][0]
+
+    def built(self, commit: str) -> Build | None:
+        """The revision's build, if this workbench has been asked for it."""
+        return self._builds[commit][0] if commit in self._builds else None
+
+    def trial(
+        self,
+        commit: str,
+        probe: Probe,
+        device: Device = Device.CPU,
+        reading: Reading = lambda observation, _: observation,
+    ) -> TrialRan:
+        """`device` matters only to a probe that can use GPUs."""
+        on_gpus = probe.traits.uses_gpus and device is Device.GPU
+        log: Path | None = None
+        ran, seconds = False, 0.0
+        with self._revision_turns[commit]:
+            if reason := self._why_not(probe, on_gpus):
+                observation = Observation(Verdict.NOT_RUN, reason)
+            elif failure := (build := self.build(commit)).failure:
+                observation, log = reading(failure, build.output), self._builds[commit][1]
+                if failure.verdict is Verdict.INFRA:
+                    del self._builds[commit]
+            else:
+                log = self._run.new_log(probe.name, self._label(commit), self.stack.cell.id)
+                with self._gpu_turn if on_gpus else nullcontext():
+                    started = time.monotonic()
+                    observation = reading(*self._observe(commit, build, probe, on_gpus, log))
+                    ran, seconds = True, time.monotonic() - started
+        kept = self._run.relative(log) if log and log.exists() else None
+        where = (self.stack.cell.id, commit, self._label(commit), probe.name)
+        used = device if probe.traits.uses_gpus else None
+        trial = TrialRan(*where, used, observation, ran, seconds, kept)
+        self._run.journal.append(trial)
+        return trial
+
+    def _label(self, commit: str) -> str:
+        return self._setup.source.label(commit)
+
+    def _why_not(self, probe: Probe, on_gpus: bool) -> str | None:
+        if probe.traits.needs_cuda and not self.stack.cell.cuda:
+            return "the cell has no CUDA"
+        return self.gpus.why_not if on_gpus else None
+
+    def _observe(
+        self, commit: str, build: Build, probe: Probe, on_gpus: bool, log: Path
+    ) -> tuple[Observation, str]:
+        exposure = self.stack.expose(build)
+        outputs: list[str] = []
+        scratch = log.with_suffix("")
+        scratch.mkdir()
+        try:
+            target = Target(
+                self.stack.cell,
+                self.stack.environment,
+                build.directory,
+                scratch,
+                log,
+                self._setup.timeout,
+                self._setup.ranks,
+                exposure.variables,
+                reads=(cache_directory("mirrors"), *exposure.reads),
+                gpus=self.gpus.uuids if on_gpus else (),
+                checkout=self._checkout(commit, build) if probe.traits.needs_checkout else None,
+                nccl_library=exposure.nccl_library,
+                on_output=outputs.append,
+            )
+            with self._setup.progress.activity(f"running {probe.name} on {self._label(commit)}"):
+                observation = probe.observe(target)
+        except InfraError as error:
+            observation = Observation(Verdict.INFRA, str(error))
+        if not observation.verdict.is_failure or probe.traits.static or probe.traits.needs_checkout:
+            remove_tree(scratch)  # Otherwise it is where the logged command runs.
+        return observation, "".join(outputs)
+
+    def _checkout(self, commit: str, build: Build) -> Path:
+        if isinstance(self.builder, InPlaceBuilder):
+            return build.directory
+        checkout = self._work / commit
+        if not checkout.exists():
+            partial = self._work / f"{commit}.partial"
+            remove_tree(partial)
+            self._setup.source.check_out(commit, partial)
+            apply_changes(partial, self.builder.compiler.recipe.fixups, self._setup.patches)
+            # Python imports from the current directory first, and must find the built package.
+            shutil.copytree(build.directory, partial, dirs_exist_ok=True)
+            partial.rename(checkout)
+        return checkout

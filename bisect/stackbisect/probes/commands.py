@@ -1,0 +1,39 @@
+"""The user's own checks: a shell command, a script on several ranks, or the build alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from stackbisect.observation import Observation, Verdict
+from stackbisect.probes.base import Target, Traits
+from stackbisect.probes.exit_status import judge_exit
+from stackbisect.probes.ranks import run_on_ranks
+
+
+@dataclass(frozen=True)
+class ShellCommand:
+    command: str
+    name = "run"
+    traits = Traits(uses_gpus=True, needs_checkout=True)
+
+    def observe(self, target: Target) -> Observation:
+        return judge_exit("the command", target.run(["sh", "-c", self.command]))
+
+
+@dataclass(frozen=True)
+class Script:
+    file: Path
+    name = "script"
+    traits = Traits(uses_gpus=True)
+
+    def observe(self, target: Target) -> Observation:
+        return judge_exit(self.file.name, run_on_ranks(target, self.file))
+
+
+class BuildAlone:
+    """A failed build is recorded before any probe is asked, so getting here is the pass."""
+
+    name = "build"
+    traits = Traits(static=True)
+
+    def observe(self, target: Target) -> Observation:
+        return Observation(Verdict.PASS, "the build succeeds")

@@ -1,0 +1,144 @@
+"""A bisection as its journal tells it: the one view behind the terminal, JSON and HTML."""
+
+import math
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from stackbisect.observation import Verdict
+from stackbisect.record.bisection import BisectionConcluded, BisectionPlanned, ProbeChosen
+from stackbisect.record.directory import RunDirectory
+from stackbisect.record.events import (
+    AppliedFixup,
+    BuildEnded,
+    EnvironmentReady,
+    RunStarted,
+    RunStopped,
+    TrialRan,
+)
+from stackbisect.search.model import Conclusion, Find, Outcome
+from stackbisect.sources.repository import CommitInfo
+from stackbisect.wording import count
+
+
+@dataclass(frozen=True)
+class Bisection:
+    """`conclusion` is None for a run that stopped early."""
+
+    directory: Path
+    started: RunStarted
+    plan: BisectionPlanned | None
+    environment: EnvironmentReady | None
+    chosen: ProbeChosen | None
+    builds: tuple[BuildEnded, ...]
+    trials: tuple[TrialRan, ...]
+    conclusion: Conclusion | None
+    commits: dict[str, CommitInfo]
+    stopped: str
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.conclusion.outcome if self.conclusion else Outcome.INCONCLUSIVE
+
+    @property
+    def seeks_fix(self) -> bool:
+        return self.plan is not None and self.plan.find is Find.FIX
+
+    @property
+    def build_count(self) -> int:
+        return sum(build.compiled for build in self.builds)
+
+    @property
+    def run_count(self) -> int:
+        return sum(trial.ran for trial in self.trials)
+
+    @property
+    def command(self) -> str:
+        return shlex.join(["stackbisect", *self.started.arguments])
+
+    @property
+    def headline(self) -> str:
+        if self.conclusion is None:
+            return "The bisection did not finish"
+        if self.conclusion.culprits:
+            names = " and ".join(self.label(it.commit) for it in self.conclusion.culprits)
+            return f"{names} {'fixed it' if self.seeks_fix else 'is the culprit'}"
+        sought = "fix" if self.seeks_fix else "culprit"
+        return {
+            Outcome.RANGE: f"The {sought} is hidden among "
+            f"{count(len(self.conclusion.candidates), 'revision')}",
+            Outcome.NO_REGRESSION: f"There is no {sought} between these ends",
+            Outcome.NOT_REPRODUCED: "The failure does not show here",
+        }.get(self.outcome, "There is no single answer")
+
+    @property
+    def reason(self) -> str:
+        if self.conclusion is None:
+            return self.stopped
+        return re.sub(r"\b[0-9a-f]{40,64}\b", lambda id: self.label(id[0]), self.conclusion.reason)
+
+    @property
+    def searched(self) -> list[TrialRan]:
+        return [it for it in self.trials if self.chosen and it.probe == self.chosen.probe]
+
+    @property
+    def symptom(self) -> TrialRan | None:
+        """The failure that was looked for, as seen nearest to the answer."""
+        failure = self.conclusion.failure if self.conclusion else None
+        failed = [it for it in self.searched if it.observation.verdict.is_failure]
+        alike = [it for it in failed if failure and it.observation.signature == failure.signature]
+        near = self._failing_side()
+        pool = alike or (failed if self.outcome is not Outcome.NOT_REPRODUCED else [])
+        return next(
+            (it for it in [*(t for t in failed if t.commit in near and t in pool), *pool]), None
+        )
+
+    @property
+    def contrast(self) -> TrialRan | None:
+        """A pass on the other side of the culprit."""
+        near = self._failing_side(opposite=True)
+        passed = [it for it in self.searched if it.observation.verdict is Verdict.PASS]
+        return next((it for it in passed if it.commit in near), None) if self.symptom else None
+
+    @property
+    def fixups(self) -> dict[AppliedFixup, list[str]]:
+        """Each change made to the source, with the revisions that got it."""
+        applied: dict[AppliedFixup, list[str]] = {}
+        for build in self.builds:
+            for fixup in build.fixups:
+                applied.setdefault(fixup, []).append(build.label)
+        return applied
+
+    def label(self, commit: str) -> str:
+        if commit in self.commits:
+            return self.commits[commit].label
+        return next((it.label for it in self.trials if it.commit == commit), commit[:10])
+
+    def _failing_side(self, opposite: bool = False) -> set[str]:
+        culprits = [it.commit for it in self.conclusion.culprits] if self.conclusion else []
+        if self.seeks_fix == opposite:
+            return set(culprits)
+        return {parent for commit in culprits for parent in self.commits[commit].parents}
+
+
+def percent(confidence: float) -> str:
+    """Rounded down, and never a certainty."""
+    return f"{min(math.floor(confidence * 1000), 999) / 10:g}%"
+
+
+def read_bisection(run: RunDirectory) -> Bisection:
+    journal = run.journal
+    concluded = next(iter(journal.read(BisectionConcluded)), None)
+    return Bisection(
+        run.path,
+        journal.read(RunStarted)[0],
+        next(iter(journal.read(BisectionPlanned)), None),
+        next(iter(journal.read(EnvironmentReady)), None),
+        next(iter(journal.read(ProbeChosen)), None),
+        tuple(journal.read(BuildEnded)),
+        tuple(journal.read(TrialRan)),
+        concluded.conclusion if concluded else None,
+        {info.commit: info for info in concluded.commits} if concluded else {},
+        " ".join(stop.reason for stop in journal.read(RunStopped)),
+    )

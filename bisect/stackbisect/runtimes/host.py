@@ -1,0 +1,102 @@
+"""The host runtime: this machine's own Python, torch and compilers, as they are."""
+
+import json
+import os
+import re
+import shutil
+from functools import cached_property
+from pathlib import Path
+
+from stackbisect.cache import content_key
+from stackbisect.config.cell import BaseKind, Cell, Gpu
+from stackbisect.host import Host
+from stackbisect.process import Command, run
+from stackbisect.progress import Progress
+from stackbisect.runtimes.base import Contents, Environment, Toolchain
+from stackbisect.runtimes.local import LocalEnvironment
+from stackbisect.runtimes.lock import Lock
+
+_LIST_PACKAGES = """
+import json, platform
+from importlib import metadata
+pins = sorted({"%s==%s" % (d.metadata["Name"], d.version) for d in metadata.distributions()})
+print(json.dumps([platform.python_version(), pins]))
+"""
+_BUILD_VARIABLE = re.compile(
+    r"CC|CXX|[A-Z]*FLAGS|CPATH|(LD_)?LIBRARY_PATH|PYTHONPATH|(CMAKE|CUDA|HOROVOD|NCCL|MPI)\w*"
+)
+
+
+class HostRuntime:
+    name = "host"
+
+    def why_unusable(self, cell: Cell) -> str | None:
+        if cell.base.kind is BaseKind.OWN:
+            return f"the cell is the image {cell.base.image}, which needs Docker"
+        if cell.cuda and _cuda_home() is None:
+            return "the cell needs CUDA, and there is no nvcc on PATH or under CUDA_HOME"
+        for part, wanted in (("python", cell.python), ("torch", cell.torch), ("cuda", cell.cuda)):
+            found = self._contents.versions.get(part, "none")
+            if wanted and not re.match(rf"{re.escape(wanted)}\b", found):
+                return f"the cell needs {part} {wanted}, and this host has {found}"
+        return None
+
+    def cached(self, cell: Cell) -> Environment | None:
+        return None if self.why_unusable(cell) else LocalEnvironment(self._contents, sealed=False)
+
+    def prepare(
+        self, cell: Cell, progress: Progress, log: Path, lock: Lock | None = None
+    ) -> Environment:
+        if lock and set(lock.pip) - set(self._contents.lock.pip):
+            progress.say("warning: the host runtime installs nothing, and differs from the lock")
+        return LocalEnvironment(self._contents, sealed=False)
+
+    @cached_property
+    def _contents(self) -> Contents:
+        python = shutil.which("python") or shutil.which("python3") or "python"
+        cuda_home = _cuda_home()
+        versions, pins = _python_versions(python)
+        if cuda_home and (cuda := _cuda_version(cuda_home)):
+            versions["cuda"] = cuda
+        compiler = run(Command([os.environ.get("CXX", "c++"), "--version"], 60)).output
+        settings = {name: it for name, it in os.environ.items() if _BUILD_VARIABLE.fullmatch(name)}
+        key = content_key(python, versions, pins, compiler, cuda_home, settings)
+        return Contents(
+            key,
+            Lock(self.name, pip=pins),
+            Toolchain.SYSTEM,
+            versions,
+            dict(os.environ),
+            python,
+            cuda_home,
+            os.environ.get("NCCL_HOME"),
+        )
+
+
+def host_cell(host: Host) -> Cell:
+    """This machine as a cell: a CUDA one if it has both GPUs and a toolkit."""
+    gpus = tuple({Gpu(f"sm_{gpu.sm}", gpu.sm): None for gpu in host.gpus if gpu.sm})
+    cuda_home = _cuda_home() if gpus else None
+    cuda = _cuda_version(cuda_home) if cuda_home else None
+    return Cell("host", cuda=cuda, gpus=gpus if cuda else ())
+
+
+def _cuda_home() -> str | None:
+    nvcc = shutil.which("nvcc")
+    homes = [os.environ.get("CUDA_HOME"), nvcc and str(Path(nvcc).resolve().parent.parent)]
+    return next((home for home in homes if home and Path(home, "bin/nvcc").exists()), None)
+
+
+def _cuda_version(cuda_home: str) -> str | None:
+    printed = run(Command([f"{cuda_home}/bin/nvcc", "--version"], 60)).output
+    found = re.search(r"release \S+, V([\d.]+)", printed)
+    return ".".join(found[1].split(".")[:2]) if found else None
+
+
+def _python_versions(python: str) -> tuple[dict[str, str], tuple[str, ...]]:
+    listed = run(Command([python, "-c", _LIST_PACKAGES], 120, cwd=Path("/")))
+    if not listed.ok:
+        return {}, ()
+    version, pins = json.loads(listed.output.splitlines()[-1])
+    torch = dict(pin.split("==", 1) for pin in pins if pin.startswith("torch=="))
+    return {"python": version, **torch}, tuple(pins)

@@ -1,0 +1,62 @@
+"""The runtimes by name, and the choice of one for a cell."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stackbisect.config.cell import Cell
+from stackbisect.errors import InfraError, UsageError
+from stackbisect.runtimes.base import Runtime, RuntimeOptions
+from stackbisect.runtimes.conda import CondaRuntime
+from stackbisect.runtimes.host import HostRuntime
+
+AUTO = "auto"
+
+
+def _docker(options: RuntimeOptions) -> Runtime:
+    from stackbisect.runtimes.docker.runtime import DockerRuntime  # The SDK is slow to import.
+
+    return DockerRuntime(options)
+
+
+RUNTIMES: dict[str, Callable[[RuntimeOptions], Runtime]] = {
+    "docker": _docker,
+    "conda": lambda _: CondaRuntime(),
+    "host": lambda _: HostRuntime(),
+}
+
+
+class NoRuntimeError(UsageError):
+    """This machine cannot make the cell in the way that was asked for."""
+
+
+class DockerUnusableError(NoRuntimeError):
+    exit_code = InfraError.exit_code
+
+
+@dataclass(frozen=True)
+class RuntimeChoice:
+    """`passed_over` says why a preferred runtime was not taken."""
+
+    runtime: Runtime
+    passed_over: str = ""
+
+
+def candidate_runtimes(name: str, options: RuntimeOptions) -> tuple[Runtime, ...]:
+    """What `--runtime NAME` allows, the preferred one first."""
+    return tuple(
+        RUNTIMES[each](options) for each in (("docker", "conda") if name == AUTO else (name,))
+    )
+
+
+def choose_runtime(candidates: tuple[Runtime, ...], cell: Cell) -> RuntimeChoice:
+    reasons: list[str] = []
+    for runtime in candidates:
+        reason = runtime.why_unusable(cell)
+        if reason is None:
+            return RuntimeChoice(runtime, "; ".join(reasons))
+        reasons.append(f"{runtime.name}: {reason.rstrip('.')}")
+    error = DockerUnusableError if candidates[0].name == "docker" else NoRuntimeError
+    raise error(
+        f"The cell {cell.id} cannot be made here ({'; '.join(reasons)}).",
+        "Choose another --runtime or --cell; `stackbisect doctor` checks this machine.",
+    )

@@ -1,0 +1,50 @@
+"""Private bare repositories in the cache, and fetching into them."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from stackbisect.cache import cache_directory, content_key, fill_once, locked
+from stackbisect.process import Command, Completed, run
+from stackbisect.redaction import redact
+from stackbisect.sources.repository import GIT_SETTINGS, GIT_VARIABLES, Repository
+
+ALL_TAGS = "+refs/tags/*:refs/tags/*"
+ALL_BRANCHES = "+refs/heads/*:refs/heads/*"
+_REACH_SECONDS = 8
+_FETCH_SECONDS = 3600
+_GIVE_UP_WHEN_STALLED = {"GIT_HTTP_LOW_SPEED_LIMIT": "100", "GIT_HTTP_LOW_SPEED_TIME": "120"}
+
+
+def open_mirror(location: str, *identity: str, object_format: str = "sha1") -> Repository:
+    name = re.sub(r"\W+", "-", Path(redact(location)).name)[:40].strip("-")
+    entry = cache_directory("mirrors") / f"{name}-{content_key(location, *identity)}.git"
+
+    def create(path: Path) -> None:
+        Repository(path).git("init", "--bare", "--template=", f"--object-format={object_format}")
+
+    return Repository(fill_once(entry, create))
+
+
+def reach(url: str) -> Completed:
+    """Ask a repository for its HEAD, to learn within seconds whether it answers."""
+    return _transfer(cache_directory("mirrors"), ["ls-remote", "--", url, "HEAD"], _REACH_SECONDS)
+
+
+def fetch(mirror: Repository, location: str, refspecs: Sequence[str]) -> Completed:
+    options = ["--quiet", "--prune", "--no-tags", "--update-shallow", "--recurse-submodules=no"]
+    with locked(mirror.path):
+        return _transfer(
+            mirror.path, ["fetch", *options, "--", location, *refspecs], _FETCH_SECONDS
+        )
+
+
+def pinned(commit: str) -> str:
+    """The refspec that fetches one commit and keeps it."""
+    return f"+{commit}:refs/pinned/{commit}"
+
+
+def _transfer(directory: Path, arguments: Sequence[str], timeout: float) -> Completed:
+    # Version 2 of the protocol lets any commit be asked for by its ID.
+    argv = ["git", *GIT_SETTINGS, "-c", "protocol.version=2", *arguments]
+    return run(Command(argv, timeout, directory, GIT_VARIABLES | _GIVE_UP_WHEN_STALLED))

@@ -1,0 +1,63 @@
+"""`nox -s COMMAND -- ARGUMENTS` is `stackbisect COMMAND ARGUMENTS`, with everything installed."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["lint", "tests"]
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+COMMANDS = ["bisect", "matrix", "inspect", "images", "shell", "doctor"]
+
+
+def install(session: nox.Session, *groups: str) -> None:
+    """Install the project and its dependency groups, unless pyproject.toml is as it was."""
+    stamp = Path(session.bin).parent / "installed"
+    wanted = hashlib.sha256(Path("pyproject.toml").read_bytes() + bytes(Path.cwd())).hexdigest()
+    if not stamp.exists() or stamp.read_text() != wanted:
+        project = nox.project.load_toml("pyproject.toml")
+        session.install("--editable", ".", *nox.project.dependency_groups(project, *groups))
+        stamp.write_text(wanted)
+
+
+def add_command(name: str) -> None:
+    def command(session: nox.Session) -> None:
+        install(session)
+        program = str(Path(session.bin, "stackbisect").absolute())
+        os.chdir(session.invoked_from)
+        # session.run would turn every exit code into 1, and put its own Python on the user's PATH.
+        os.execv(program, [program, name, *session.posargs])
+
+    command.__doc__ = f"Run `stackbisect {name}`."
+    nox.session(name=name)(command)
+
+
+for command_name in COMMANDS:
+    add_command(command_name)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests, one real CPU build of Horovod among them."""
+    install(session, "test")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def e2e(session: nox.Session) -> None:
+    """Run the tests that build Horovod many times, with CUDA and in Docker."""
+    install(session, "test")
+    session.run("pytest", "-m", "e2e", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on all the code, and mypy --strict on the source."""
+    install(session, "test", "lint")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")

@@ -1,0 +1,38 @@
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from stackbisect.config.conditions import planned_facts
+from stackbisect.config.matrix import load_matrix
+from stackbisect.config.project import load_project
+from stackbisect.runtimes.conda import CondaRuntime
+from tests.quiet import Quiet
+
+pytest_plugins = ["tests.dockerd", "tests.skips"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_for_tests():
+    """Apart from the user's own cache, and kept, so that only the first run installs and builds."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    with pytest.MonkeyPatch.context() as patch:
+        if "STACKBISECT_CACHE" not in os.environ:
+            patch.setenv("STACKBISECT_CACHE", str(home / "stackbisect-tests"))
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STACKBISECT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def cuda_environment(cache_for_tests, tmp_path_factory):
+    """The default cell under conda: real nvcc, cuobjdump, NCCL and torch."""
+    cell = load_matrix("default").cells[0]
+    packages = load_project("horovod").packages_for(planned_facts(cell)) + cell.packages
+    log = tmp_path_factory.mktemp("environment") / "log"
+    return CondaRuntime().prepare(replace(cell, packages=packages), Quiet(), log)
