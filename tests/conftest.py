@@ -1,16 +1,15 @@
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from stackbisect.config.conditions import planned_facts
 from stackbisect.config.matrix import load_matrix
 from stackbisect.config.project import load_project
+from stackbisect.jobs.stack import cell_with_packages
 from stackbisect.runtimes.conda import CondaRuntime
 from tests.quiet import Quiet
 
-pytest_plugins = ["tests.dockerd", "tests.skips"]
+pytest_plugins = ["tests.browser", "tests.dockerd", "tests.skips"]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,7 +31,6 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def cuda_environment(cache_for_tests, tmp_path_factory):
     """The default cell under conda: real nvcc, cuobjdump, NCCL and torch."""
-    cell = load_matrix("default").cells[0]
-    packages = load_project("horovod").packages_for(planned_facts(cell)) + cell.packages
+    cell = cell_with_packages(load_project("horovod"), load_matrix("default").cells[0])
     log = tmp_path_factory.mktemp("environment") / "log"
-    return CondaRuntime().prepare(replace(cell, packages=packages), Quiet(), log)
+    return CondaRuntime().prepare(cell, Quiet(), log)

@@ -49,11 +49,11 @@ class FixedPartError(InfraError):
         self.failure = failure
 
 
-def cell_with_packages(setup: Setup, cell: Cell) -> Cell:
+def cell_with_packages(project: Project, cell: Cell) -> Cell:
     """The cell as a runtime gets it: with what the projects need to build and run."""
-    packages = setup.project.packages_for(planned_facts(cell))
-    if setup.held:
-        packages = setup.held.project.packages_for(planned_facts(cell)) + packages
+    packages = project.packages_for(planned_facts(cell))
+    if project.held:
+        packages = load_project(project.held.project).packages_for(planned_facts(cell)) + packages
     return replace(cell, packages=packages + cell.packages)
 
 
@@ -67,7 +67,7 @@ class Stack:
                 "Choose a CUDA cell with --cell.",
             )
         self._setup, self._run = setup, run
-        self.cell = cell_with_packages(setup, cell)
+        self.cell = cell_with_packages(setup.project, cell)
         self.fixed: tuple[Installed, ...] = ()
         lock = setup.locks.get(cell.id)
         nccl = self._find_nccl_source(lock)
