@@ -116,6 +116,13 @@ def test_variables_are_fixed_or_axes_and_only_axes_show_in_ids():
     }
 
 
+def test_credentials_stay_out_of_ids():
+    matrix = axes(**{"env.HF_TOKEN": ["hunter2", "hunter3"], "env.URL": "https://u:hunter2@host"})
+
+    assert len(matrix.cells) == 2
+    assert "hunter" not in " ".join(ids(matrix))
+
+
 def test_a_cells_packages_add_to_the_shared_ones():
     matrix = matrix_of("""
         [defaults.packages]

@@ -8,6 +8,7 @@ from stackbisect.cache import content_key
 from stackbisect.config.cell import BaseKind, Controller, Packages
 from stackbisect.config.choice import DEFAULT_SYSTEM, Choice
 from stackbisect.config.nccl_axis import NamedSource
+from stackbisect.redaction import redact
 
 _LONGEST_WORD = 24
 
@@ -49,10 +50,10 @@ def _packages(packages: Packages) -> str:
 
 @cache
 def _variable(name: str, value: str | None) -> str:
-    if value is None:
-        return f"{name}=unset"
-    plain = re.fullmatch(rf"[A-Za-z0-9_.]{{0,{_LONGEST_WORD}}}", value)
-    return f"{name}={value if plain else _abridged(value, value)}"
+    text = "unset" if value is None else value
+    plain = re.fullmatch(rf"[A-Za-z0-9_.]{{0,{_LONGEST_WORD}}}", text)
+    word = f"{name}={text if plain else _abridged(redact(text), text)}"
+    return word if redact(word) == word else _abridged(name, name, text)  # It may be a secret.
 
 
 @cache

@@ -11,7 +11,7 @@ from stackbisect.config.cell import BaseKind, Controller, Gpu, Packages
 from stackbisect.config.nccl_axis import NamedSource, read_nccl
 from stackbisect.config.toml_file import Section, invalid
 from stackbisect.config.version_range import VersionRange, read_range
-from stackbisect.observation import Verdict
+from stackbisect.observation import Device, Verdict
 
 _CELL_ID = r"[A-Za-z0-9][A-Za-z0-9_.+=-]{0,199}"
 
@@ -118,10 +118,11 @@ class Exclude(Selector):
 
 
 class ExpectedFailure(Selector):
-    """With no `probe` or `verdict`, any failure in the cell is expected."""
+    """With no `probe`, `device`, `verdict` or `releases`, any failure in the cell is expected."""
 
     reason: _Reason
     probe: Annotated[tuple[str, ...], _values(axes.text)] = ()
+    device: Device | None = None
     verdict: Verdict | None = None
     releases: Annotated[VersionRange | None, PlainValidator(read_range)] = None
 

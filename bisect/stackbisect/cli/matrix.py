@@ -1,0 +1,95 @@
+"""`stackbisect matrix [REVISION]`. All input is checked before anything is built."""
+
+import argparse
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from stackbisect.cli import options
+from stackbisect.cli.matrix_output import print_grid, print_plan
+from stackbisect.cli.terminal import Terminal
+from stackbisect.config.matrix import Matrix, load_matrix
+from stackbisect.config.project import Project
+from stackbisect.errors import ExitCode, UsageError
+from stackbisect.host import detect_host
+from stackbisect.jobs.matrix import run_matrix
+from stackbisect.jobs.matrix_list import list_cells
+from stackbisect.jobs.matrix_plan import check_probe_names
+from stackbisect.probes.base import Probe
+from stackbisect.probes.commands import BuildAlone, Script, ShellCommand
+from stackbisect.probes.table import PROBES, find_probe
+from stackbisect.record.directory import check_usable
+from stackbisect.report.matrix_result import Outcome
+from stackbisect.runtimes.host import host_cell
+from stackbisect.runtimes.table import AUTO, candidate_runtimes
+
+_EXIT_CODES = {
+    Outcome.PASSED: ExitCode.OK,
+    Outcome.FAILED: ExitCode.CHECK_FAILED,
+    Outcome.INFRASTRUCTURE: ExitCode.INFRASTRUCTURE,
+    Outcome.NOTHING_RAN: ExitCode.NO_SINGLE_ANSWER,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("revision", nargs="?", metavar="REVISION", help="default: the newest release, or HEAD")
+    add("--cell", action="append", default=[], metavar="GLOB", help="only these cells; repeatable")
+    add("--list", action="store_true", help="print the plan, and build nothing")
+    add = parser.add_argument_group("the checks (default: the project's probes)").add_argument
+    add("--probe", action="append", default=[], metavar="NAME", help=", ".join(PROBES))
+    add("--script", type=Path, metavar="FILE", help="a Python script, run under horovodrun")
+    add("--run", metavar="CMD", help="a shell command that passes with exit status 0")
+    options.add_project_flags(parser)
+    options.add_runtime_flags(parser)
+    options.add_run_flags(parser)
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
+    project, matrix = options.project_from(args), _matrix(args)
+    probes = _probes(args, project)
+    check_probe_names(matrix)
+    if args.list:
+        _list(args, project, matrix.narrowed(args.cell), terminal)
+        return ExitCode.OK
+    matrix.select(args.cell)  # Refuses a glob that has only dropped cells.
+    if args.out:
+        check_usable(args.out)
+    setup = options.setup_from(args, terminal, project)
+    result = run_matrix(
+        setup,
+        matrix.narrowed(args.cell),
+        args.revision,
+        probes,
+        args.out,
+        show=lambda result: print_grid(result, terminal),
+    )
+    return _EXIT_CODES[result.outcome]
+
+
+def _matrix(args: argparse.Namespace) -> Matrix:
+    if args.runtime == "host" and not (args.matrix or args.cell):
+        return Matrix(Path("host"), (host_cell(detect_host()),))
+    return load_matrix(args.matrix or options.DEFAULT_MATRIX)
+
+
+def _probes(args: argparse.Namespace, project: Project) -> list[Probe]:
+    probes = [find_probe(name) for name in args.probe]
+    if args.script:
+        if not args.script.is_file():
+            raise UsageError(f"There is no script {args.script}.", "Correct the path of --script.")
+        probes.append(Script(args.script.resolve()))
+    if args.run is not None:
+        if not args.run.strip():
+            raise UsageError("--run is empty.", "Give it a shell command.")
+        probes.append(ShellCommand(args.run))
+    return probes or [find_probe(name) for name in project.probes] or [BuildAlone()]
+
+
+def _list(args: argparse.Namespace, project: Project, matrix: Matrix, terminal: Terminal) -> None:
+    """The source stays closed, so a revision counts only if its name is a version."""
+    if release := re.fullmatch(r"v?([0-9]+(\.[0-9]+)+)", args.revision or ""):
+        matrix = matrix.for_release(project.name, release[1])
+    offline = replace(options.runtime_options(args), offline=True)
+    runtimes = candidate_runtimes(args.runtime or AUTO, offline)
+    print_plan(matrix, list_cells(matrix.cells, project, runtimes, detect_host()), terminal)

@@ -1,0 +1,136 @@
+"""What a matrix run found, read from its journal."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+from stackbisect.observation import Observation, Verdict
+from stackbisect.record.events import BuildEnded, EnvironmentReady, RunStopped, TrialRan
+from stackbisect.record.journal import Journal
+from stackbisect.report.matrix_events import Check, ChecksAbandoned, MatrixPlanned, PlannedCell
+
+_Seen = tuple[Observation, str | None]
+_NEVER_REACHED: _Seen = (Observation(Verdict.NOT_RUN, "the run stopped before this check"), None)
+
+
+class Outcome(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    INFRASTRUCTURE = "infrastructure-error"
+    NOTHING_RAN = "nothing-ran"
+    STOPPED = "stopped"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`expected` is why a failure was expected. It is set on that failure, or on the passes that
+    came in its place."""
+
+    check: Check
+    observation: Observation
+    log: str | None
+    expected: str | None
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.observation.verdict
+
+    @property
+    def is_unexpected_failure(self) -> bool:
+        return self.verdict.is_failure and not self.expected
+
+    @property
+    def is_unexpected_pass(self) -> bool:
+        return self.verdict is Verdict.PASS and bool(self.expected)
+
+    @property
+    def word(self) -> str:
+        if self.is_unexpected_pass:
+            return "unexpected pass"
+        if self.expected:
+            return f"{self.verdict} (expected)"
+        return "not run" if self.verdict is Verdict.NOT_RUN else self.verdict
+
+
+@dataclass(frozen=True)
+class Row:
+    cell: str
+    entries: Mapping[Check, Entry]
+    environment: EnvironmentReady | None
+    builds: tuple[BuildEnded, ...]
+
+
+@dataclass(frozen=True)
+class MatrixResult:
+    """`stopped` is why the run ended early. `runs` counts the probes that really started."""
+
+    plan: MatrixPlanned
+    rows: tuple[Row, ...]
+    stopped: str | None
+    runs: int
+
+    @property
+    def columns(self) -> list[Check]:
+        checks = list(dict.fromkeys(check for row in self.rows for check in row.entries))
+        probes = [check.probe for check in checks]
+        return sorted(checks, key=lambda check: probes.index(check.probe))
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for row in self.rows for entry in row.entries.values()]
+
+    @property
+    def builds(self) -> int:
+        return sum(build.compiled for row in self.rows for build in row.builds)
+
+    @property
+    def outcome(self) -> Outcome:
+        verdicts = {entry.verdict for entry in self.entries}
+        if self.stopped:
+            return Outcome.STOPPED
+        if any(entry.is_unexpected_failure for entry in self.entries):
+            return Outcome.FAILED
+        if Verdict.INFRA in verdicts:
+            return Outcome.INFRASTRUCTURE
+        return Outcome.PASSED if verdicts - {Verdict.NOT_RUN} else Outcome.NOTHING_RAN
+
+    @property
+    def tally(self) -> str:
+        words = Counter(entry.word for entry in self.entries).most_common()
+        return ", ".join(f"{number} {word}" for word, number in words) or "every cell is dropped"
+
+
+def read_result(journal: Journal) -> MatrixResult:
+    (plan,) = journal.read(MatrixPlanned)
+    trials = journal.read(TrialRan)
+    seen: dict[str, dict[Check, _Seen]] = defaultdict(dict)
+    for event in journal.read(ChecksAbandoned):
+        seen[event.cell] |= dict.fromkeys(event.checks, (event.observation, event.log))
+    for trial in trials:
+        seen[trial.cell][Check(trial.probe, trial.device)] = (trial.observation, trial.log)
+    environments = {ready.cell: ready for ready in journal.read(EnvironmentReady)}
+    builds: dict[str, tuple[BuildEnded, ...]] = defaultdict(tuple)
+    for build in journal.read(BuildEnded):
+        builds[build.cell] += (build,)
+    rows = tuple(
+        Row(cell.id, _entries(cell, seen[cell.id]), environments.get(cell.id), builds[cell.id])
+        for cell in plan.cells
+    )
+    unfinished = any(check not in seen[cell.id] for cell in plan.cells for check in cell.checks)
+    unexplained = "The journal does not say why." if unfinished else None
+    stopped = next((stop.reason for stop in journal.read(RunStopped)), unexplained)
+    return MatrixResult(plan, rows, stopped, sum(trial.ran for trial in trials))
+
+
+def _entries(cell: PlannedCell, seen: Mapping[Check, _Seen]) -> dict[Check, Entry]:
+    found = {check: seen.get(check, _NEVER_REACHED) for check in cell.checks}
+    verdicts = {check: observation.verdict for check, (observation, _) in found.items()}
+    expected: dict[Check, str] = {}
+    for expectation in cell.expectations:
+        failed = [check for check in expectation.checks if verdicts[check].is_failure]
+        passed = [check for check in expectation.checks if verdicts[check] is Verdict.PASS]
+        foreseen = [check for check in failed if verdicts[check] in expectation.verdicts]
+        for check in foreseen if failed else passed:
+            expected.setdefault(check, expectation.reason)
+    return {check: Entry(check, *found[check], expected.get(check)) for check in cell.checks}
