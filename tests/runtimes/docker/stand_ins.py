@@ -10,6 +10,7 @@ import threading
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from stackbisect.config.cell import Cell, Packages
 from tests.dockerd import BASE_IMAGE, DockerDaemon
@@ -30,7 +31,7 @@ _CUDA_FILES = {
     "nccl.h": "#define NCCL_MAJOR 2\n#define NCCL_MINOR 9\n#define NCCL_PATCH 9\n",
 }
 _COMPANY = """\
-RUN apt-get update && apt-get install --yes --no-install-recommends python3-pip
+RUN apt-get update && apt-get install --yes --no-install-recommends make python3-pip
 COPY torch.py /usr/lib/python3/dist-packages/
 COPY METADATA /usr/lib/python3/dist-packages/torch-1.9.0.dist-info/
 USER nobody
@@ -52,25 +53,7 @@ def company_base(daemon: DockerDaemon) -> str:
 
 
 def with_pip(cell: Cell, *requirements: str) -> Cell:
-    return Cell(**{**vars(cell), "packages": Packages(pip=requirements)})
-
-
-class Quiet:
-    """A `Progress` that keeps what it is told."""
-
-    def __init__(self):
-        self.activities, self.percentages = [], []
-
-    def say(self, text):
-        pass
-
-    @contextmanager
-    def activity(self, label):
-        self.activities.append(label)
-        yield self.percentages.append
-
-    def expect(self, seconds_left):
-        pass
+    return replace(cell, packages=Packages(pip=requirements))
 
 
 def index_of(name: str, version: str, requires: str = "") -> dict[str, bytes]:

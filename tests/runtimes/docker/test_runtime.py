@@ -19,10 +19,10 @@ from stackbisect.runtimes.docker.runtime import DockerRuntime
 from stackbisect.runtimes.lock import CondaPackage, Lock
 from stackbisect.runtimes.resolve import resolve, wanted_by
 from tests.dockerd import BASE_IMAGE
+from tests.quiet import Quiet
 from tests.runtimes.docker.stand_ins import (
     PASSWORD,
     SMALL_CELL,
-    Quiet,
     company_base,
     index_of,
     nvidia_base,
@@ -92,11 +92,12 @@ def test_a_plain_base_gets_the_packages_of_the_conda_runtime(on_docker, prepare,
     assert image.labels["org.opencontainers.image.base.digest"] == base.id
 
 
-def test_a_second_run_builds_nothing_even_for_other_gpus_and_variables(prepare, plain):
-    first, progress = prepare(plain), Quiet()
+def test_a_second_run_builds_nothing_even_for_other_gpus_and_variables(prepare, plain, tmp_path):
+    first = prepare(plain)
+    (tmp_path / "log").write_text("")
     sibling = replace(plain, id="other", gpus=(Gpu("A100", 80),), env={"A": "1"})
-    assert prepare(sibling, progress=progress).contents == first.contents
-    assert progress.activities == []
+    assert prepare(sibling).contents == first.contents
+    assert (tmp_path / "log").read_text() == ""
     runtime = DockerRuntime(RuntimeOptions())
     assert runtime.cached(sibling).contents == first.contents
     assert runtime.cached(replace(plain, python="3.7.1")) is None
@@ -129,7 +130,7 @@ def test_a_lock_is_replayed_in_place_of_the_cell(prepare, plain, tmp_path):
     locked = prepare(with_pip(plain, "six==1.16.0")).contents
     progress = Quiet()
     assert prepare(plain, locked.lock, progress).contents == locked
-    assert progress.activities == []
+    assert progress.percentages == []
     of_conda = Lock("conda", locked.lock.conda, ("six==1.15.0",))
     replayed = prepare(plain, of_conda)
     assert output(replayed, "python -c 'import six; print(six.__version__)'", tmp_path) == "1.15.0"
@@ -138,7 +139,7 @@ def test_a_lock_is_replayed_in_place_of_the_cell(prepare, plain, tmp_path):
 
 def test_a_lock_that_cannot_be_replayed_says_why(prepare, plain):
     lock = replace(prepare(plain).contents.lock, image_digest=None)
-    with pytest.raises(InfraError, match="base image .* is not here"):
+    with pytest.raises(InfraError, match=r"base image .* is not here"):
         prepare(plain, replace(lock, base_digest="sha256:" + "1" * 64))
     with pytest.raises(UsageError, match="from the host runtime"):
         prepare(plain, Lock("host", pip=("six==1.16.0",)))
@@ -154,7 +155,7 @@ def test_a_private_channel_is_used_checked_and_forgotten(
     with private_mirror({f"/{path}": archive}) as url:
         monkeypatch.setenv("STACKBISECT_CONDA_CHANNEL", url)
         forged = {**lock.conda, "nccl": (replace(package, sha256="0" * 64),)}
-        with pytest.raises(InfraError, match="(?i)sha256|checksum") as refusal:
+        with pytest.raises(InfraError, match=r"(?i)sha256|checksum") as refusal:
             prepare(plain, replace(lock, conda=forged))
         environment = prepare(plain, replace(lock, conda={**lock.conda, "nccl": (package,)}))
     assert output(environment, "cat /opt/stack/nccl/proof", tmp_path) == unique
@@ -178,7 +179,8 @@ def test_a_private_index_is_used_and_forgotten(
     with private_mirror(index_of(unique, "1.0", requires="torch")) as url:
         monkeypatch.setenv("UV_DEFAULT_INDEX", url)
         monkeypatch.setenv("HTTPS_PROXY", url)
-        environment = prepare(with_pip(own, unique))
+        environment = prepare(with_pip(own, unique), progress=(progress := Quiet()))
+    assert len(progress.percentages) > 0 and progress.percentages == sorted(progress.percentages)
     assert environment.contents.lock.pip == (f"{unique}==1.0",)
     assert PASSWORD not in traces(on_docker, environment, tmp_path / "log")
 
@@ -290,6 +292,7 @@ def test_a_base_that_cannot_be_had_means_unusable(on_docker, plain):
         closed.bind(("127.0.0.1", 0))
         image = f"127.0.0.1:{closed.getsockname()[1]}/base:1"
         assert "cannot be pulled" in DockerRuntime(RuntimeOptions(image)).why_unusable(plain)
+        assert DockerRuntime(RuntimeOptions(image, offline=True)).why_unusable(plain) is None
     assert DockerRuntime(RuntimeOptions()).why_unusable(plain) is None
 
 

@@ -66,6 +66,11 @@ class Daemon:
 
         return self.call(f"inspect the image {name}", inspect)
 
+    def require_image(self, name: str) -> dict[str, Any]:
+        if inspected := self.image(name):
+            return inspected
+        raise InfraError(f"The image {name} was removed while in use.", "Run the command again.")
+
     def tag(self, image: str, name: str) -> None:
         repository, _, tag = name.rpartition(":")
         self.call(f"tag {name}", lambda api: api.tag(image, repository, tag, force=True))

@@ -15,7 +15,7 @@ from stackbisect.runtimes.base import Contents, Task, Toolchain
 from stackbisect.runtimes.docker.containers import Containers
 from stackbisect.runtimes.docker.context import LOCK, STACK, USUAL_CUDA_HOME, Context
 from stackbisect.runtimes.docker.inspection import Observed, observe
-from stackbisect.runtimes.docker.names import CONTENT_LABEL
+from stackbisect.runtimes.docker.names import CONTENT_LABEL, is_own_name
 from stackbisect.runtimes.docker.packages import uses_nccl_of_base
 from stackbisect.runtimes.layout import stack_contents
 from stackbisect.runtimes.lock import Lock
@@ -41,7 +41,8 @@ class DockerEnvironment:
 
 def content_name(inspected: dict[str, Any]) -> str | None:
     labels: dict[str, str] = inspected["Config"].get("Labels") or {}
-    return labels.get(CONTENT_LABEL)
+    name = labels.get(CONTENT_LABEL, "")
+    return name if is_own_name(name) else None
 
 
 def environment_of(

@@ -15,11 +15,15 @@ from stackbisect.runtimes.docker.daemon import Daemon, explain
 
 @dataclass(frozen=True)
 class Image:
-    """`names` are stackbisect's only. `size` counts layers that other images share."""
+    """`names` are stackbisect's only. `size` counts layers that other images share.
+
+    `environment` names the image under a revision's.
+    """
 
     id: str
     names: tuple[str, ...]
     description: str
+    environment: str | None
     size: int
     created: datetime
 
@@ -61,10 +65,12 @@ def _listed(daemon: Daemon, filters: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _image(listed: dict[str, Any]) -> Image:
+    labels = listed.get("Labels") or {}
     return Image(
         listed["Id"],
         tuple(sorted(filter(names.is_own_name, listed.get("RepoTags") or ()))),
-        (listed.get("Labels") or {}).get(names.DESCRIPTION_LABEL, ""),
+        labels.get(names.DESCRIPTION_LABEL, ""),
+        labels.get(names.ENVIRONMENT_LABEL),
         listed["Size"],
         datetime.fromtimestamp(listed["Created"], UTC),
     )

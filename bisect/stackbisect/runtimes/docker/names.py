@@ -11,6 +11,7 @@ from stackbisect.errors import UsageError
 
 REPOSITORY = "stackbisect"
 CONTENT_LABEL = "stackbisect.content"  # The image's content tag.
+ENVIRONMENT_LABEL = "stackbisect.environment"  # On a revision's image: the content tag below.
 UNFINISHED_LABEL = "stackbisect.unfinished"  # "true" from a build's first step to its last.
 OWNER_LABEL = "stackbisect.owner"  # On a container: the process that must remove it.
 DESCRIPTION_LABEL = "org.opencontainers.image.description"
@@ -29,6 +30,10 @@ def image_name(kind: str, key: str) -> str:
 
 def is_own_name(name: str) -> bool:
     return bool(_OWN_NAME.fullmatch(name))
+
+
+def is_content_tag(name: str) -> bool:
+    return name.startswith((image_name("env", ""), image_name("build", "")))
 
 
 def in_repository(name: str, repository: str) -> str:

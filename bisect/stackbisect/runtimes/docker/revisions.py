@@ -7,7 +7,10 @@ from pathlib import PurePosixPath
 
 from stackbisect.cache import content_key
 from stackbisect.runtimes.docker import names
+from stackbisect.runtimes.docker.bases import BaseImage
 from stackbisect.runtimes.docker.context import Context
+from stackbisect.runtimes.docker.daemon import Daemon
+from stackbisect.runtimes.docker.environment import DockerEnvironment
 from stackbisect.runtimes.docker.templates import Templates
 
 # Stands for the number of compilers in a recipe's variables, until the building machine is known.
@@ -40,6 +43,15 @@ def home_of(name: str) -> str:
     return f"/opt/stack/builds/{name}"
 
 
+def on_top_of(environment: DockerEnvironment, daemon: Daemon) -> Context:
+    """A context that starts from a finished image, in place of the steps that made it."""
+    inspected = daemon.require_image(environment.image)
+    labels = {names.DESCRIPTION_LABEL: inspected["Config"]["Labels"][names.DESCRIPTION_LABEL]}
+    base = BaseImage(environment.image, environment.image, inspected["Id"])
+    steps = f"FROM {environment.image}\n"
+    return Context(environment.image, steps, labels, {}, environment.contents.lock, base)
+
+
 def revision_context(
     environment: Context,
     parts: Sequence[Part],
@@ -64,6 +76,7 @@ def revision_context(
         "org.opencontainers.image.title": revision.name,
         "org.opencontainers.image.version": revision.label,
         "org.opencontainers.image.revision": revision.commit,
+        names.ENVIRONMENT_LABEL: environment.name,
         names.DESCRIPTION_LABEL: f"{revision.name} {revision.label} with {stack}",
     }
     name, files = names.image_name("build", key), {**environment.files, **scripts}

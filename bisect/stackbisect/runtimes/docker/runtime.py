@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,6 +35,7 @@ class DockerRuntime:
 
     def __init__(self, options: RuntimeOptions) -> None:
         self._base_image = options.base_image and names.checked_reference(options.base_image)
+        self._offline = options.offline
         self.templates = Templates(options.templates)
         # A matrix asks the same of the daemon for thousands of cells.
         self._answers: dict[tuple[str, ...], Any] = {}
@@ -61,7 +62,7 @@ class DockerRuntime:
     def why_unusable(self, cell: Cell) -> str | None:
         if reason := _why_impossible(cell) or self._why_no_daemon():
             return reason
-        if self.request_name(cell) in self._own_names():
+        if self._offline or self.request_name(cell) in self._own_names():
             return None
         base = self.base_name(cell)
         return self._once(("obtainable", base), lambda: self._why_no_base(base))
@@ -72,23 +73,37 @@ class DockerRuntime:
         request = self.request_name(cell)
         if request not in self._own_names():
             return None
-        return self._once(("cached", request), lambda: self._current(cell))
+        return self._once(("cached", request), lambda: self.current(cell))
 
     def prepare(
         self, cell: Cell, progress: Progress, log: Path, lock: Lock | None = None
     ) -> DockerEnvironment:
         self._require_usable(cell)
-        if found := self._replayed(cell, lock) if lock else self._current(cell):
+        if found := self._replayed(cell, lock) if lock else self.current(cell):
             return found
         base = self._obtain_base(cell, lock, progress, log)
         with progress.activity(f"resolving the packages of {cell.id}"):
             context = self._context(cell, base, log, lock)
         with progress.activity(f"building the image of {cell.id}") as report:
-            self._build(context, log, report)
+            write = partial(write_context, context, self.templates, log=log)
+            self.build_once(context.name, write, log, report)
         if lock is None:
             self.daemon.tag(context.name, self.request_name(cell))
         self._answers.clear()
-        return environment_of(cell, self._inspect(context.name), self.containers)
+        return environment_of(cell, self.daemon.require_image(context.name), self.containers)
+
+    def current(self, cell: Cell) -> DockerEnvironment | None:
+        """The image last made for this request, unless its base has been replaced since."""
+        inspected = self.daemon.image(self.request_name(cell))
+        if not inspected or not (name := content_name(inspected)):
+            return None
+        environment = environment_of(cell, inspected, self.containers)
+        base = self.daemon.image(self.base_name(cell))
+        if base and environment.contents.lock.base_digest not in digests_of(base):
+            return None
+        if name not in inspected["RepoTags"]:
+            self.daemon.tag(inspected["Id"], name)
+        return environment
 
     def context(self, cell: Cell, log: Path, lock: Lock | None = None) -> Context:
         """What `prepare` would build. Needs no daemon, but is more exact with the base at hand."""
@@ -97,6 +112,16 @@ class DockerRuntime:
         at_hand = not self._why_no_daemon() and self.daemon.image(source)
         base = self._examine_base(cell, name, source) if at_hand else BaseImage(name, source)
         return self._context(cell, base, log, lock)
+
+    def build_once(
+        self, name: str, write: Callable[[Path], None], log: Path, report: Callable[[int], None]
+    ) -> None:
+        """Build the context that `write` puts in a directory, unless the image is there."""
+        with locked(build_lock()):
+            if not self.daemon.image(name):
+                with work_directory() as directory:
+                    write(directory)
+                    transfers.build(self.daemon, directory, name, log, report)
 
     def _once(self, question: tuple[str, ...], ask: Callable[[], T]) -> T:
         try:
@@ -133,19 +158,6 @@ class DockerRuntime:
                 "Run stackbisect on the daemon's machine, or use --runtime conda.",
             )
 
-    def _current(self, cell: Cell) -> DockerEnvironment | None:
-        """The image last made for this request, unless its base has been replaced since."""
-        inspected = self.daemon.image(self.request_name(cell))
-        if not inspected or not (name := content_name(inspected)):
-            return None
-        environment = environment_of(cell, inspected, self.containers)
-        base = self.daemon.image(self.base_name(cell))
-        if base and environment.contents.lock.base_digest not in digests_of(base):
-            return None
-        if name not in inspected["RepoTags"]:
-            self.daemon.tag(inspected["Id"], name)
-        return environment
-
     def _replayed(self, cell: Cell, lock: Lock) -> DockerEnvironment | None:
         """The very image of the lock, if it is still here."""
         if not lock.image_digest or self._base_image not in (None, lock.base_image):
@@ -177,7 +189,7 @@ class DockerRuntime:
         return self._examine_base(cell, name, source)
 
     def _examine_base(self, cell: Cell, name: str, source: str) -> BaseImage:
-        inspected = self._inspect(source)
+        inspected = self.daemon.require_image(source)
         is_own = cell.base.kind is BaseKind.OWN
         observed = observe(self.containers, inspected["Id"], with_torch=is_own)
         check_base(cell, name, observed)
@@ -193,18 +205,6 @@ class DockerRuntime:
         else:
             chosen = packages.choose_packages(cell, base, log)
         return environment_context(cell, base, chosen, self.templates)
-
-    def _build(self, context: Context, log: Path, report: Callable[[int], None]) -> None:
-        with locked(build_lock()):
-            if not self.daemon.image(context.name):
-                with work_directory() as directory:
-                    write_context(context, self.templates, directory, log)
-                    transfers.build(self.daemon, directory, context.name, log, report)
-
-    def _inspect(self, name: str) -> dict[str, Any]:
-        if inspected := self.daemon.image(name):
-            return inspected
-        raise InfraError(f"The image {name} was removed while in use.", "Run the command again.")
 
 
 def _require_possible(cell: Cell) -> None:
