@@ -8,6 +8,7 @@ import shutil
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -20,9 +21,10 @@ def cache_directory(kind: str) -> Path:
     root = os.environ.get("STACKBISECT_CACHE") or (
         Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stackbisect"
     )
-    directory = Path(root).expanduser().resolve() / kind
+    directory = _real_path(root) / kind
     try:
-        directory.mkdir(parents=True, exist_ok=True)
+        if not directory.is_dir():
+            directory.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(
             f"The cache at {root} cannot be created: {error.strerror}.",
@@ -100,6 +102,11 @@ def remove_tree(directory: Path) -> None:
     if directory.is_dir() and not directory.is_symlink():
         _make_writable(directory)  # Some build tools leave read-only directories.
         shutil.rmtree(directory)
+
+
+@cache
+def _real_path(path: str | Path) -> Path:
+    return Path(path).expanduser().resolve()
 
 
 def _make_writable(directory: Path) -> None:

@@ -1,6 +1,7 @@
 """Expansion, IDs, selection and the shipped matrices."""
 
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -31,6 +32,15 @@ def test_no_shipped_matrix_has_an_impossible_cell(name):
 
 def test_every_cuda_cell_of_the_release_matrix_can_run_on_a_gpu():
     assert not [cell.id for cell in load_matrix("release").cells if cell.static_only]
+
+
+def test_the_example_in_the_manual_has_no_idle_selector():
+    manual = (Path(__file__).parents[2] / "docs/matrix.md").read_text()
+
+    matrix = matrix_of(re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1])
+
+    assert not matrix.warnings
+    assert re.search(r"`(cuda12.*?)`", manual.partition("### Cell IDs")[2])[1] in ids(matrix)
 
 
 def test_an_unknown_matrix_lists_the_shipped_ones():
@@ -68,7 +78,7 @@ def test_unquoted_versions_are_read_as_typed():
         ({"cuda": "12.4", "os": "ubuntu:24.04"}, Base(image="ubuntu:24.04"), "11"),
         ({"cuda": "none", "base": "nvidia"}, Base(), "11"),
         (
-            {"cuda": "11.3", "base": "nvidia"},
+            {"cuda": "11.3"},
             Base(BaseKind.NVIDIA, "nvidia/cuda:11.3.1-devel-ubuntu20.04"),
             "10",
         ),
@@ -234,7 +244,7 @@ def test_globs_select_in_file_order_without_repeats():
 )
 def test_a_glob_that_selects_nothing_says_why(glob, message):
     with pytest.raises(UsageError, match=re.escape(message)):
-        axes(cuda=["11.8", "12.4"], gpu="K80").select(["cuda11*", glob])
+        axes(cuda=["11.8", "12.4"], gpu="K80", base="plain").select(["cuda11*", glob])
 
 
 _VALUES = {

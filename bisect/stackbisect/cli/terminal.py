@@ -1,5 +1,6 @@
 """Progress on a terminal: live lines on a screen, occasional plain ones in a log."""
 
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from stackbisect.redaction import redact
 from stackbisect.wording import duration
 
 _QUIET_SECONDS = 30  # How long a log goes without a word from a running activity.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 @dataclass(eq=False)
@@ -98,4 +100,4 @@ class Terminal:
 
 def printable(text: str) -> str:
     """Output of the code under test must not steer the terminal, nor show credentials."""
-    return "".join(it if it.isprintable() or it in "\n\t" else "?" for it in redact(text))
+    return _UNPRINTABLE.sub("?", redact(text))

@@ -26,7 +26,7 @@ class Choice:
     nccl: str | NamedSource | None = None
     gpu: tuple[Gpu, ...] = ()
     os: str | None = None
-    base: BaseKind = BaseKind.PLAIN
+    base: BaseKind | None = None
     image: str | None = None
     gcc: str | None = None
     controller: Controller = Controller.GLOO
@@ -40,11 +40,13 @@ def settled(choice: Choice) -> Choice:
         choice = replace(choice, driver=None, nccl=None, gpu=(), base=BaseKind.PLAIN)
     if choice.image:
         return replace(choice, base=BaseKind.OWN, os=None)
-    system = choice.os or _default_system(choice.base, choice.cuda)
+    base = choice.base or _default_base(choice.cuda)
+    system = choice.os or _default_system(base, choice.cuda)
     return replace(
         choice,
+        base=base,
         os=system,
-        gcc=choice.gcc or _default_gcc(choice.base, system, choice.cuda),
+        gcc=choice.gcc or _default_gcc(base, system, choice.cuda),
         python=choice.python or _default_python(choice.torch),
     )
 
@@ -71,12 +73,12 @@ def make_cell(
 
 
 @cache
-def _base(kind: BaseKind, system: str | None, cuda: str | None, image: str | None) -> Base:
+def _base(kind: BaseKind | None, system: str | None, cuda: str | None, image: str | None) -> Base:
     if image:
-        return Base(kind, image)
+        return Base(BaseKind.OWN, image)
     if kind is BaseKind.NVIDIA and cuda:
         return Base(kind, f"nvidia/cuda:{_image_version(cuda)}-devel-{system}")
-    return Base(kind, system_table().systems[system or DEFAULT_SYSTEM].image)
+    return Base(BaseKind.PLAIN, system_table().systems[system or DEFAULT_SYSTEM].image)
 
 
 def _image_version(cuda: str) -> str:
@@ -84,6 +86,12 @@ def _image_version(cuda: str) -> str:
         return cuda
     release = cuda_table().releases.get(cuda)
     return release.image if release else f"{cuda}.0"
+
+
+@cache
+def _default_base(cuda: str | None) -> BaseKind:
+    too_old = cuda and versions.older(cuda, cuda_table().oldest_on_conda_forge)
+    return BaseKind.NVIDIA if too_old else BaseKind.PLAIN
 
 
 @cache

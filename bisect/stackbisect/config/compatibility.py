@@ -72,12 +72,12 @@ def warnings_for(choice: Choice) -> Iterator[str]:
 def _objections(choice: Choice) -> Iterator[str | None]:
     if choice.cuda:
         yield from (why_cuda_cannot(choice.cuda, gpu) for gpu in choice.gpu)
-    if choice.cuda and choice.driver:
+    if choice.cuda and choice.driver and choice.base:
         yield why_driver_cannot(choice.cuda, choice.driver, choice.base, choice.gpu)
         yield from (_why_driver_lacks(choice.driver, gpu) for gpu in choice.gpu)
     if choice.base is BaseKind.OWN:  # Its compiler and its torch are not those of the tables.
         return
-    if choice.cuda and choice.os and choice.gcc:
+    if choice.cuda and choice.base and choice.os and choice.gcc:
         yield _why_no_toolchain(choice.cuda, choice.base, choice.os, int(choice.gcc))
     if choice.torch and choice.python:
         yield wheels.why_no_wheel(choice.torch, choice.python)

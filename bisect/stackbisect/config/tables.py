@@ -17,6 +17,7 @@ class CudaRelease(Section):
 
 class CudaTable(Section):
     newest_driver: str
+    oldest_on_conda_forge: str
     minor_version_driver: dict[int, str]
     releases: dict[str, CudaRelease]
 

@@ -116,12 +116,14 @@ def _check_ends(trials: _Trials, request: Request, run: RunDirectory, setup: Set
     if request.options.find is Find.FIX:
         order.reverse()
     setup.progress.say("checking both ends")
-    suite = [Ends(probe, *trials.run(probe, order)) for probe in request.probes]
+    suite: list[Ends] = []
+    for probe in request.probes:
+        suite.append(Ends(probe, *trials.run(probe, order)))
+        if any(build and build.failure for build in map(trials.bench.built, order)):
+            break  # A failed build fails every probe alike.
     chosen = choose_probe(suite)
     refuse_useless(chosen)
     others = [ends.probe.name for ends in suite if ends.differ and ends is not chosen]
-    if not (chosen.passing.ran and chosen.failing.ran):
-        others = []  # A failed build fails every probe alike.
     run.journal.append(ProbeChosen(chosen.probe.name, tuple(others)))
     if len(suite) > 1:
         also = f"; the ends also differ in {', '.join(others)}" if others else ""

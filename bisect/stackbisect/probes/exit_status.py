@@ -8,7 +8,7 @@ from stackbisect.search.signature import error_line, normalise
 
 UNTESTABLE = 125
 NOT_STARTED = (126, 127)
-_SHOWN_LINES = 15
+_SHOWN_LINES, _LINES_AFTER_ERROR = 12, 4
 
 
 def judge_exit(subject: str, completed: Completed, failure: Verdict = Verdict.WRONG) -> Observation:
@@ -34,7 +34,7 @@ def describe_failure(verdict: Verdict, subject: str, completed: Completed) -> Ob
         verdict,
         f"{subject} {ending}: {cause[:300]}" if cause else f"{subject} {ending}",
         signature=f"{verdict}: {ending}: {normalise(cause)}".removesuffix(": "),
-        evidence=_output_of(completed),
+        evidence=_output_of(completed, cause),
         command_line=completed.command_line,
     )
 
@@ -51,7 +51,10 @@ def _signal_name(status: int) -> str | None:
         return None
 
 
-def _output_of(completed: Completed) -> tuple[Table, ...]:
-    lines = completed.output.strip().splitlines()[-_SHOWN_LINES:]
-    rows = tuple((line[:300],) for line in lines)
-    return (Table("The end of the output", ("",), rows),) if rows else ()
+def _output_of(completed: Completed, cause: str = "") -> tuple[Table, ...]:
+    """The lines up to just after the error, or else the last ones."""
+    lines = completed.output.strip().splitlines()
+    at_error = [number for number, line in enumerate(lines) if cause and cause[:60] in line]
+    end = at_error[0] + _LINES_AFTER_ERROR + 1 if at_error else len(lines)
+    rows = tuple((line[:200],) for line in lines[:end][-_SHOWN_LINES:])
+    return (Table("From the output", ("",), rows),) if rows else ()

@@ -26,6 +26,9 @@ def stack_contents(root: str, key: str, lock: Lock) -> Contents:
         "PYTHONNOUSERSITE": "1",
         "CC": f"{root}/bin/gcc",
         "CXX": f"{root}/bin/g++",
+        # Python.h includes headers of the python layer's other packages, such as crypt.h.
+        "C_INCLUDE_PATH": f"{root}/python/include",
+        "CPLUS_INCLUDE_PATH": f"{root}/python/include",
         "CMAKE_TOOLCHAIN_FILE": f"{root}/sealed.cmake",
     }
     cuda_home = f"{root}/cuda" if "cuda" in versions else None

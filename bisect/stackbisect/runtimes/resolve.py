@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import Version
@@ -36,13 +36,13 @@ def wanted_by(cell: Cell, glibc: str | None = None) -> Wanted:
 
 def resolved_before(wanted: Wanted) -> Lock | None:
     try:
-        return _LOCK.validate_json(_entry(asdict(wanted)).read_bytes())
+        return _LOCK.validate_json(_entry(vars(wanted)).read_bytes())
     except (OSError, ValidationError):
         return None
 
 
 def resolve(wanted: Wanted, log: Path) -> Lock:
-    entry = _entry(asdict(wanted))
+    entry = _entry(vars(wanted))
     with locked(entry):
         if lock := resolved_before(wanted):
             return lock

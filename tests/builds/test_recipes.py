@@ -1,0 +1,96 @@
+"""A user's own project file, built for real."""
+
+import pytest
+
+from stackbisect.builds.compiler import Compiler
+from stackbisect.builds.recipe import plan_recipe
+from stackbisect.config.cell import Cell
+from stackbisect.config.project import Project
+from stackbisect.runtimes.host import HostRuntime
+from tests.commands import stackbisect
+from tests.repositories import Repo
+
+PROJECT = """
+name = "toy"
+repository = "code"
+run.prepend.PATH = "."
+
+[build]
+command = '''git rev-parse HEAD >> "{tally}"; c++ $FLAGS main.cc -o "$STACKBISECT_OUTPUT/toy"'''
+variables = [
+    {{ set = {{ FLAGS = "{flags}" }} }},
+    {{ when = {{ cuda = true }}, set = {{ FLAGS = "--no-such-flag" }} }},
+]
+
+[[fixups]]
+name = "spelling"
+reason = "No compiler knows this word."
+files = ["*.cc"]
+find = 'retrun'
+replace = "return"
+
+[[fixups]]
+name = "only with MPI"
+reason = "It would break the build."
+when = {{ controller = "mpi" }}
+files = ["*.cc"]
+find = 'int'
+replace = "not"
+"""
+
+
+@pytest.fixture
+def toy(tmp_path, empty_cache):
+    repo = Repo(tmp_path / "code")
+    sources = {0: "retrun 0;", 2: "return 0;", 3: "return 1;"}
+    commits = repo.line(5, {n: {"main.cc": f"int main() {{ {body} }}"} for n, body in sources.items()})
+
+    def bisect(*more, flags="-O0"):
+        tally = tmp_path / "tally"
+        tally.write_text("")
+        (tmp_path / "toy.toml").write_text(PROJECT.format(tally=tally, flags=flags))
+        chosen = ["--project", tmp_path / "toy.toml", "--runtime", "host", "--run", "toy", *more]
+        ran = stackbisect("bisect", commits[0], "HEAD", *chosen, out=tmp_path / "out")
+        return ran, tally.read_text().split()
+
+    return repo, commits, bisect
+
+
+def test_fixups_apply_by_their_condition_and_are_listed(toy):
+    _, commits, bisect = toy
+    ran, _ = bisect()
+    assert ran.blamed == [commits[3]]
+    (fixup,) = ran.result["fixups"]
+    assert (fixup["name"], fixup["files"]) == ("spelling", ["main.cc"])
+    assert commits[0][:10] in fixup["revisions"]
+    assert commits[4][:10] not in fixup["revisions"]
+    assert "No compiler knows this word." in (ran.out / "index.html").read_text()
+
+
+def test_builds_are_cached_by_their_files_and_recipe(toy):
+    repo, commits, bisect = toy
+    first, compiled = bisect()
+    assert len(compiled) == first.result["builds"] >= 4
+    repo.git("commit", "--amend", "--quiet", "-m", "the same files under another ID")
+    again, compiled = bisect()
+    assert (again.blamed, again.result["builds"], compiled) == ([commits[3]], 0, [])
+    assert again.result["fixups"]
+    assert commits[0] in bisect(flags="-O1")[1]
+
+
+def test_a_failed_build_is_tried_again_by_the_next_run(toy):
+    _, commits, bisect = toy
+    for _ in range(2):
+        ran, compiled = bisect(flags="--no-such-flag")
+        assert ran.blamed == []
+        assert compiled.count(commits[0]) == 1
+
+
+def test_a_build_reports_its_percentage_as_make_and_ninja_print_it(tmp_path, empty_cache):
+    printing = "echo '  [ 12%] Building'; echo '[3/4] Linking'; echo 'not [99%]'"
+    project = Project.model_validate({"name": "toy", "build": {"command": printing}})
+    environment = HostRuntime().cached(Cell("host"))
+    recipe = plan_recipe(project, Cell("host"), environment.contents)
+    percentages = []
+    Compiler(recipe, environment, 1).compile(tmp_path, tmp_path, tmp_path / "log", percentages.append)
+    assert percentages == [12, 75]

@@ -1,0 +1,19 @@
+from stackbisect.record.events import RunStopped, TrialRan
+from stackbisect.record.journal import Journal
+
+
+def test_events_come_back_by_kind_and_a_torn_last_line_is_ignored(tmp_path):
+    journal = Journal(tmp_path / "journal.jsonl")
+    events = [RunStopped("one\ntwo\u2028three"), RunStopped("four")]
+    for event in events:
+        journal.append(event)
+    with (tmp_path / "journal.jsonl").open("a") as file:
+        file.write('{"event": "run-stopped", "rea')
+    assert journal.read(RunStopped) == events
+    assert journal.read(TrialRan) == []
+
+
+def test_bytes_that_are_not_text_do_not_spoil_it(tmp_path):
+    journal = Journal(tmp_path / "journal.jsonl")
+    journal.append(RunStopped(b"caf\xe9".decode(errors="surrogateescape")))
+    assert journal.read(RunStopped) == [RunStopped("caf?")]

@@ -1,0 +1,128 @@
+import shutil
+import zipfile
+
+import pytest
+
+from stackbisect.config.cell import NcclSource
+from stackbisect.config.project import Project
+from stackbisect.errors import InfraError, UsageError
+from stackbisect.sources.source import open_nccl_source, open_source
+from tests.quiet import Quiet
+from tests.repositories import Repo
+from tests.web import serving
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+
+def source_at(location):
+    return open_source(Project(name="toy"), Quiet(), str(location))
+
+
+def publish(repo, site):
+    shutil.rmtree(site / repo.path.name, ignore_errors=True)
+    repo.git("clone", "--quiet", "--bare", ".", site / repo.path.name)
+    repo.git("-C", site / repo.path.name, "update-server-info")
+
+
+@pytest.fixture
+def nested(tmp_path):
+    """`top` has the submodule `middle`, which has the submodule `bottom`."""
+    bottom, middle, top = (Repo(tmp_path / name) for name in ("bottom", "middle", "top"))
+    bottom.commit({"file": "at the bottom"})
+    middle.git("submodule", "add", "../bottom", "deep er")
+    middle.commit()
+    top.git("submodule", "add", "../middle", "third_party/middle")
+    top.git("submodule", "update", "--init", "--recursive")
+    top.commit()
+    return top, middle, bottom
+
+
+def test_a_url_is_mirrored_with_submodules_at_relative_urls(nested, tmp_path):
+    for repo in nested:
+        publish(repo, tmp_path / "site")
+    with serving(tmp_path / "site") as server:
+        source = source_at(f"{server.url}/top")
+        source.check_out(source.resolve(None), tmp_path / "checkout")
+    assert (tmp_path / "checkout/third_party/middle/deep er/file").read_text() == "at the bottom"
+
+
+def test_a_mirror_follows_its_url_and_outlasts_it(tmp_path):
+    repo = Repo(tmp_path / "toy")
+    first = repo.commit(tag="v1")
+    publish(repo, tmp_path / "site")
+    with serving(tmp_path / "site") as server:
+        assert source_at(f"{server.url}/toy").resolve("main") == first
+        second = repo.commit()
+        publish(repo, tmp_path / "site")
+        assert source_at(f"{server.url}/toy").resolve("HEAD") == second
+        with pytest.raises(UsageError, match="no repository"):
+            source_at(f"{server.url}/absent")
+        server.hiccups += [503] * 5
+        stale = source_at(f"{server.url}/toy")
+    assert (stale.resolve("HEAD~1"), "as last fetched" in stale.description) == (first, True)
+
+
+def test_the_users_own_submodules_serve_when_their_urls_do_not(nested, tmp_path):
+    top, middle, bottom = nested
+    shutil.rmtree(middle.path)
+    shutil.rmtree(bottom.path)
+    source = source_at(top.path)
+    source.check_out(source.resolve("HEAD"), tmp_path / "checkout")
+    assert (tmp_path / "checkout/third_party/middle/deep er/file").exists()
+
+
+def test_a_submodule_that_cannot_be_had_is_not_left_empty(nested, tmp_path):
+    top, middle, _ = nested
+    top.git("clone", "--quiet", "--bare", ".", tmp_path / "bare")
+    top.git("-C", tmp_path / "bare", "remote", "remove", "origin")
+    shutil.rmtree(middle.path)
+    source = source_at(tmp_path / "bare")
+    with pytest.raises(InfraError, match="third_party/middle"):
+        source.check_out(source.resolve("HEAD"), tmp_path / "checkout")
+
+
+def test_names_mean_what_they_mean_to_the_user(tmp_path):
+    repo = Repo(tmp_path / "toy")
+    commits = repo.line(3, {})
+    repo.git("tag", "--annotate", "-m", "a release", "v1", commits[1])
+    repo.git("checkout", "--quiet", "--detach")
+    detached = repo.commit()
+    source = source_at(repo.path / "notes")
+    names = ["HEAD", "main~2", "v1", commits[2][:8]]
+    assert [source.resolve(name) for name in names] == [detached, *commits]
+    assert source.label(commits[1]) == "v1"
+    with pytest.raises(UsageError):
+        source.resolve("--all")
+
+
+def test_a_shallow_clone_says_how_to_deepen_it(tmp_path):
+    repo = Repo(tmp_path / "toy")
+    commits = repo.line(5, {})
+    repo.git("clone", "--quiet", "--depth=3", f"file://{repo.path}", tmp_path / "shallow")
+    source = source_at(tmp_path / "shallow")
+    source.origin.connect(source.resolve("HEAD~2"), source.resolve("HEAD"))
+    source.check_out(commits[3], tmp_path / "checkout")
+    with pytest.raises(UsageError, match="--unshallow"):
+        source.resolve(commits[0])
+
+
+def test_a_directory_and_its_archives_give_the_same_tree(tmp_path):
+    directory = tmp_path / "nccl-2.99"
+    (directory / "src").mkdir(parents=True)
+    (directory / "src/a é.c").write_text("int a;")
+    (directory / "Makefile").write_text("all:")
+    forms = [shutil.make_archive(directory, kind, tmp_path, directory.name) for kind in ("gztar", "zip")]
+    sources = [open_nccl_source(NcclSource(str(form)), Quiet()) for form in [directory, *forms]]
+    assert len({source.tree(source.resolve(None)) for source in sources}) == 1
+    assert sorted(file.name for file in directory.iterdir()) == ["Makefile", "src"]
+    before = sources[0].resolve(None)
+    (directory / "Makefile").write_text("edited:")
+    assert sources[0].resolve(None) != before
+
+
+def test_a_damaged_archive_is_named(tmp_path):
+    with zipfile.ZipFile(tmp_path / "whole.zip", "w") as archive:
+        archive.writestr("Makefile", "all:")
+    (tmp_path / "cut.zip").write_bytes((tmp_path / "whole.zip").read_bytes()[:40])
+    with pytest.raises(UsageError, match=r"cut\.zip is not a whole"):
+        open_nccl_source(NcclSource(str(tmp_path / "cut.zip")), Quiet()).resolve(None)
