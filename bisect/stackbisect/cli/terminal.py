@@ -23,13 +23,22 @@ class _Activity:
     label: str
     percent: int | None = None
     started: float = field(default_factory=time.monotonic)
+    expected_end: float = 0
+
+    def advance(self, percent: int) -> None:
+        if percent > (self.percent or 0):
+            self.percent = min(100, percent)
+            spent = time.monotonic() - self.started
+            self.expected_end = self.started + spent * 100 / self.percent
 
     def __str__(self) -> str:
-        spent = time.monotonic() - self.started
+        now = time.monotonic()
+        spent, left = duration(now - self.started), self.expected_end - now
         if not self.percent:
-            return f"{self.label}: {duration(spent)}"
-        left = duration(spent * (100 - self.percent) / self.percent)
-        return f"{self.label}: {self.percent}% after {duration(spent)}, about {left} left"
+            return f"{self.label}: {spent}"
+        # make counts files, not seconds: an estimate that has run out is dropped.
+        estimate = f", about {duration(left)} left" if left >= 1 else ""
+        return f"{self.label}: {self.percent}% after {spent}{estimate}"
 
 
 class Terminal:
@@ -51,7 +60,9 @@ class Terminal:
         activity = _Activity(printable(label))
 
         def on_percent(percent: int) -> None:
-            activity.percent = min(100, max(percent, activity.percent or 0))
+            activity.advance(percent)
+            if live := self._live:
+                live.refresh()
 
         show = self._on_screen if self.console.is_interactive else self._in_log
         with show(activity):
