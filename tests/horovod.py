@@ -1,9 +1,17 @@
 """Histories of real Horovod: a release archive, and commits made here."""
 
 import shutil
+from contextlib import contextmanager
 
+from stackbisect import __version__
 from stackbisect.config.matrix import load_matrix
 from stackbisect.config.project import load_project
+from stackbisect.host import detect_host
+from stackbisect.jobs.setup import Setup
+from stackbisect.jobs.workbench import open_workbench
+from stackbisect.record.directory import open_run
+from stackbisect.record.events import RunStarted
+from stackbisect.runtimes.conda import CondaRuntime
 from stackbisect.sources.source import SourceKind, open_source
 from tests.quiet import Quiet
 from tests.repositories import Repo
@@ -14,9 +22,13 @@ OPTIMIZER = "horovod/torch/optimizer.py"
 SUM_FOR_AVERAGE = ("op=Average,", "op=Sum,")
 
 
+def releases():
+    return open_source(load_project("horovod"), Quiet(), kind=SourceKind.RELEASES)
+
+
 def horovod_repository(path):
     """Its one commit is the files of release 0.28.1."""
-    source = open_source(load_project("horovod"), Quiet(), kind=SourceKind.RELEASES)
+    source = releases()
     source.check_out(source.resolve("v0.28.1"), path)
     shutil.rmtree(path / ".git")
     repo = Repo(path)
@@ -24,6 +36,20 @@ def horovod_repository(path):
     repo.git("commit", "--quiet", "-m", "Horovod 0.28.1")
     repo.git("tag", "start")
     return repo
+
+
+@contextmanager
+def built_horovod(source, revision, cell, run_directory):
+    """The cell's workbench under conda, and the revision's build."""
+    host = detect_host()
+    setup = Setup(load_project("horovod"), source, (CondaRuntime(),), host, Quiet())
+    with (
+        open_run(run_directory, RunStarted("test", (), __version__, host)) as run,
+        open_workbench(setup, cell, run) as bench,
+    ):
+        build = bench.build(source.resolve(revision))
+        assert build.failure is None, build.output
+        yield bench, build
 
 
 def edited(file, old, new):

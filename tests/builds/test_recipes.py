@@ -43,7 +43,9 @@ replace = "not"
 def toy(tmp_path, empty_cache):
     repo = Repo(tmp_path / "code")
     sources = {0: "retrun 0;", 2: "return 0;", 3: "return 1;"}
-    commits = repo.line(5, {n: {"main.cc": f"int main() {{ {body} }}"} for n, body in sources.items()})
+    commits = repo.line(
+        5, {n: {"main.cc": f"int main() {{ {body} }}"} for n, body in sources.items()}
+    )
 
     def bisect(*more, flags="-O0"):
         tally = tmp_path / "tally"
@@ -92,5 +94,7 @@ def test_a_build_reports_its_percentage_as_make_and_ninja_print_it(tmp_path, emp
     environment = HostRuntime().cached(Cell("host"))
     recipe = plan_recipe(project, Cell("host"), environment.contents)
     percentages = []
-    Compiler(recipe, environment, 1).compile(tmp_path, tmp_path, tmp_path / "log", percentages.append)
+    Compiler(recipe, environment, 1).compile(
+        tmp_path, tmp_path, tmp_path / "log", percentages.append
+    )
     assert percentages == [12, 75]

@@ -65,7 +65,9 @@ def test_a_condition_holds_when_all_its_parts_do(when, holds):
     assert Condition.model_validate(when).holds(facts) is holds
 
 
-@settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
 @given(st.data())
 def test_a_damaged_file_is_read_or_refused_by_name(tmp_path, data):
     lines = shipped("matrices/projects/horovod.toml").read_text().splitlines()

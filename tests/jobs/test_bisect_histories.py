@@ -113,6 +113,32 @@ def test_the_build_alone_can_be_the_check(repo, tmp_path):
     assert ran.blamed == [commits[5]]
 
 
+@pytest.mark.parametrize("stray_build", [1, 2])
+def test_a_build_that_fails_once_at_an_end_blames_nobody(repo, tmp_path, stray_build):
+    commits = line_of(repo, {5: FAILS}, length=9)
+    builds = tmp_path / "builds"
+    flaky = f'echo >> {builds}; [ "$(wc -l < {builds})" != {stray_build} ]'
+    ran = bisect(repo, commits[0], commits[-1], "--build", flaky)
+    assert "did not build; trying once more" in ran.text
+    assert ran.blamed == [commits[5]]
+
+
+def test_a_stray_build_failure_does_not_pass_for_the_one_sought(repo, tmp_path):
+    commits = line_of(repo, {7: {"make": "exit 1"}}, length=9)
+    seen = f"{tmp_path}/seen-$(git rev-parse HEAD)"
+    first_time_fails = f"ls {seen} >/dev/null 2>&1 || {{ touch {seen}; exit 1; }}; sh make"
+    ran = bisect(repo, commits[0], commits[-1], "--build", first_time_fails)
+    assert ran.blamed == [commits[7]]
+
+
+def test_an_old_end_that_does_not_build_is_named_and_any_failure_is_not_offered(repo):
+    commits = line_of(repo, {0: {"make": "exit 2"}, 2: {"make": "true"}, 5: FAILS}, length=9)
+    ran = bisect(repo, commits[0], commits[-1], "--build", "sh make")
+    assert (ran.result["outcome"], ran.blamed) == ("inconclusive", [])
+    assert "did not build" in ran.result["reason"]
+    assert "--any-failure" not in ran.text + (ran.out / "index.html").read_text()
+
+
 @pytest.mark.parametrize("stray_run", [1, 2, 3, 4])
 def test_one_run_that_times_out_blames_nobody(repo, tmp_path, stray_run):
     commits = line_of(repo, {25: FAILS})

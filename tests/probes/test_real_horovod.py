@@ -5,23 +5,24 @@ from dataclasses import replace
 
 import pytest
 
-from stackbisect import __version__
 from stackbisect.config.matrix import load_matrix
 from stackbisect.config.project import load_project
-from stackbisect.host import detect_host
-from stackbisect.jobs.setup import Setup
-from stackbisect.jobs.workbench import open_workbench
 from stackbisect.observation import Verdict
 from stackbisect.probes.base import Target
 from stackbisect.probes.commands import Script
 from stackbisect.probes.gradient_average import GradientAverage
 from stackbisect.probes.nccl_loaded import NcclLoaded
-from stackbisect.record.directory import open_run
-from stackbisect.record.events import RunStarted
-from stackbisect.runtimes.conda import CondaRuntime
 from stackbisect.sources.source import open_source
 from tests.commands import stackbisect
-from tests.horovod import CPU_CELL, OPTIMIZER, SUM_FOR_AVERAGE, SUMMED, edited, horovod_repository
+from tests.horovod import (
+    CPU_CELL,
+    OPTIMIZER,
+    SUM_FOR_AVERAGE,
+    SUMMED,
+    built_horovod,
+    edited,
+    horovod_repository,
+)
 from tests.quiet import Quiet
 
 
@@ -34,18 +35,10 @@ def repo(cache_for_tests, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def bench(repo, tmp_path_factory):
-    project, host = load_project("horovod"), detect_host()
-    source = open_source(project, Quiet(), str(repo.path))
-    setup = Setup(project, source, (CondaRuntime(),), host, Quiet())
+    source = open_source(load_project("horovod"), Quiet(), str(repo.path))
     (cell,) = load_matrix("default").select([CPU_CELL])
-    started = RunStarted("test", (), __version__, host)
-    with (
-        open_run(tmp_path_factory.mktemp("run"), started) as run,
-        open_workbench(setup, cell, run) as bench,
-    ):
-        build = bench.build(source.resolve("start"))
-        assert build.failure is None, build.output
-        yield bench, build
+    with built_horovod(source, "start", cell, tmp_path_factory.mktemp("run")) as bench:
+        yield bench
 
 
 @pytest.fixture
@@ -116,7 +109,9 @@ def test_a_horovod_without_nccl_does_not_pass_for_one_with_it(target, cuda_envir
         ("os._exit(125)", Verdict.NOT_RUN, "untestable"),
     ],
 )
-def test_a_script_is_judged_by_the_rank_that_fails(target, tmp_path, on_last_rank, verdict, summary):
+def test_a_script_is_judged_by_the_rank_that_fails(
+    target, tmp_path, on_last_rank, verdict, summary
+):
     script = tmp_path / "my repro.py"
     script.write_text(
         "import os, torch, horovod.torch as hvd\nhvd.init()\n"

@@ -4,7 +4,9 @@ from tests.repositories import Repo
 HOSTILE = "<script>document.title='taken'</script><img src=x onerror=alert(1)> {{ 7*7 }}"
 
 
-def test_the_page_gives_the_answer_offline_and_keeps_users_text_as_text(page, tmp_path, empty_cache):
+def test_the_page_gives_the_answer_offline_and_keeps_users_text_as_text(
+    page, tmp_path, empty_cache
+):
     repo = Repo(tmp_path / "repository")
     repo.line(3, {})
     culprit = repo.commit({"bug": f"error: {HOSTILE}"}, message=HOSTILE, tag="v2")

@@ -37,7 +37,10 @@ def test_a_cpu_build_does_not_find_a_toolkit_on_the_host(small, cuda_environment
     toolkit = f"PATH=$PATH:{cuda_environment.contents.cuda_home}/bin"
     sealed = shell(small, f"{toolkit} cmake -B sealed", tmp_path)
     assert sealed.ok and "saw CUDA" not in sealed.output
-    assert "saw CUDA" in shell(small, f"{toolkit} CMAKE_TOOLCHAIN_FILE= cmake -B open", tmp_path).output
+    assert (
+        "saw CUDA"
+        in shell(small, f"{toolkit} CMAKE_TOOLCHAIN_FILE= cmake -B open", tmp_path).output
+    )
 
 
 def test_a_lock_wins_over_what_the_cell_would_resolve_to(small, tmp_path):

@@ -111,7 +111,9 @@ def test_a_directory_and_its_archives_give_the_same_tree(tmp_path):
     (directory / "src").mkdir(parents=True)
     (directory / "src/a é.c").write_text("int a;")
     (directory / "Makefile").write_text("all:")
-    forms = [shutil.make_archive(directory, kind, tmp_path, directory.name) for kind in ("gztar", "zip")]
+    forms = [
+        shutil.make_archive(directory, kind, tmp_path, directory.name) for kind in ("gztar", "zip")
+    ]
     sources = [open_nccl_source(NcclSource(str(form)), Quiet()) for form in [directory, *forms]]
     assert len({source.tree(source.resolve(None)) for source in sources}) == 1
     assert sorted(file.name for file in directory.iterdir()) == ["Makefile", "src"]

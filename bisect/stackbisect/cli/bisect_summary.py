@@ -54,6 +54,7 @@ def _notes(run: Bisection, conclusion: Conclusion) -> Iterator[str]:
         yield ""
         for failure in filter(None, [*conclusion.adjacent_failures, conclusion.failure]):
             yield f"from {run.label(failure.first_seen)}: {failure.signature}"
+    if run.may_be_reworded:
         yield "If these are one fault in different words, this finds where it began:"
         yield f"  {run.command} --any-failure"
     if run.chosen and run.chosen.also_differ:

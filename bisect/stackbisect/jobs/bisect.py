@@ -12,7 +12,7 @@ from stackbisect.jobs.bisect_reading import Patterns
 from stackbisect.jobs.parallel import in_parallel
 from stackbisect.jobs.setup import Setup, recorded_run
 from stackbisect.jobs.workbench import Workbench, open_workbench
-from stackbisect.observation import Device
+from stackbisect.observation import Device, Verdict
 from stackbisect.probes.base import Probe
 from stackbisect.probes.ranks import DEFAULT_RANKS
 from stackbisect.record.bisection import BisectionConcluded, BisectionPlanned, ProbeChosen
@@ -26,6 +26,10 @@ from stackbisect.wording import count
 
 _DESCRIBED_CANDIDATES = 50
 _CACHE_LOOKUPS = 256  # Each costs a call to git, which would add up on a long history.
+
+# Builds can be flaky too. Where a failed one would be an answer, it has to fail again.
+_BUILD_TRIES_AT_AN_END = 3
+_BUILD_TRIES_WHEN_SOUGHT = 2
 
 
 @dataclass(frozen=True)
@@ -65,18 +69,20 @@ class _Trials:
         self._run_seconds: list[float] = []
         self.timed = request.options.by_metric
 
-    def run(self, probe: Probe, commits: Sequence[str]) -> list[TrialRan]:
+    def run(self, probe: Probe, commits: Sequence[str], build_tries: int) -> list[TrialRan]:
         device = self._any_gpu if probe.traits.needs_checkout else self._device
         jobs = self._request.options.jobs
 
         def one(commit: str) -> TrialRan:
-            trial = self.bench.trial(commit, probe, device, self._request.patterns.read)
+            trial = self.bench.trial(
+                commit, probe, device, self._request.patterns.read, build_tries
+            )
             seen = trial.observation
             self._progress.say(f"  {trial.label}  {probe.name}: {seen.verdict}: {seen.summary}")
             return trial
 
         if self.timed:  # Nothing else may use the machine while something is timed.
-            in_parallel(self.bench.build, commits, jobs)
+            in_parallel(lambda commit: self.bench.build(commit, build_tries), commits, jobs)
         return in_parallel(one, commits, 1 if self.timed else jobs)
 
     def meaning(self, trial: TrialRan) -> Trial:
@@ -118,7 +124,7 @@ def _check_ends(trials: _Trials, request: Request, run: RunDirectory, setup: Set
     setup.progress.say("checking both ends")
     suite: list[Ends] = []
     for probe in request.probes:
-        suite.append(Ends(probe, *trials.run(probe, order)))
+        suite.append(Ends(probe, *trials.run(probe, order, _BUILD_TRIES_AT_AN_END)))
         if any(build and build.failure for build in map(trials.bench.built, order)):
             break  # A failed build fails every probe alike.
     chosen = choose_probe(suite)
@@ -141,12 +147,14 @@ def _search(trials: _Trials, ends: Ends, request: Request, setup: Setup) -> Conc
     search = Search(request.history, replace(request.options, by_metric=trials.timed), cached)
     for trial in first:
         search.record(trial)
+    sought = ends.failing.observation.verdict is Verdict.BUILD_FAILED
+    build_tries = _BUILD_TRIES_WHEN_SOUGHT if sought else 1
     heading = ""
     while isinstance(step := search.decide(time.monotonic() - setup.started), Step):
         setup.progress.expect(trials.seconds_left(step))
         if heading != (heading := f"{step.purpose} ({count(step.suspects_left, 'suspect')} left)"):
             setup.progress.say(heading)
-        for ran in trials.run(ends.probe, step.commits):
+        for ran in trials.run(ends.probe, step.commits, build_tries):
             search.record(trials.meaning(ran))
     return step
 

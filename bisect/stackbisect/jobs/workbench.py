@@ -44,11 +44,12 @@ class Workbench:
         self._revision_turns: dict[str, threading.RLock] = defaultdict(threading.RLock)
         self._gpu_turn = threading.Lock()
 
-    def build(self, commit: str) -> Build:
-        """Once for each revision, unless the machine was at fault."""
+    def build(self, commit: str, tries: int = 1) -> Build:
+        """Once for each revision, unless the machine was at fault. A failure must show in each
+        of `tries` builds."""
         with self._revision_turns[commit]:
             if commit not in self._builds:
-                self._builds[commit] = self.stack.build(self.builder, self._setup.project, commit)
+                self._builds[commit] = self._build_anew(commit, tries)
             return self._builds[commit][0]
 
     def built(self, commit: str) -> Build | None:
@@ -61,6 +62,7 @@ class Workbench:
         probe: Probe,
         device: Device = Device.CPU,
         reading: Reading = lambda observation, _: observation,
+        build_tries: int = 1,
     ) -> TrialRan:
         """`device` matters only to a probe that can use GPUs."""
         on_gpus = probe.traits.uses_gpus and device is Device.GPU
@@ -69,7 +71,7 @@ class Workbench:
         with self._revision_turns[commit]:
             if reason := self._why_not(probe, on_gpus):
                 observation = Observation(Verdict.NOT_RUN, reason)
-            elif failure := (build := self.build(commit)).failure:
+            elif failure := (build := self.build(commit, build_tries)).failure:
                 observation, log = reading(failure, build.output), self._builds[commit][1]
                 if failure.verdict is Verdict.INFRA:
                     del self._builds[commit]
@@ -85,6 +87,13 @@ class Workbench:
         trial = TrialRan(*where, used, observation, ran, seconds, kept)
         self._run.journal.append(trial)
         return trial
+
+    def _build_anew(self, commit: str, tries: int) -> tuple[Build, Path]:
+        build, log = self.stack.build(self.builder, self._setup.project, commit)
+        if tries > 1 and build.failure and build.failure.verdict is Verdict.BUILD_FAILED:
+            self._setup.progress.say(f"{self._label(commit)} did not build; trying once more")
+            return self._build_anew(commit, tries - 1)
+        return build, log
 
     def _label(self, commit: str) -> str:
         return self._setup.source.label(commit)

@@ -46,6 +46,13 @@ class Bisection:
         return self.plan is not None and self.plan.find is Find.FIX
 
     @property
+    def may_be_reworded(self) -> bool:
+        """Whether --any-failure could turn this range into an answer."""
+        hidden_by_failures = self.conclusion and self.conclusion.adjacent_failures
+        asked = "--any-failure" in self.started.arguments
+        return self.outcome is Outcome.RANGE and bool(hidden_by_failures) and not asked
+
+    @property
     def build_count(self) -> int:
         return sum(build.compiled for build in self.builds)
 

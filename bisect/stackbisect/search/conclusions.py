@@ -70,9 +70,10 @@ def not_reproduced(
 def swapped(graph: CommitGraph, failing: int, last: Trial, find: Find) -> Conclusion:
     passing = graph.new if failing == graph.old else graph.old
     other = Find.FIX if find is Find.REGRESSION else Find.REGRESSION
+    fails = "does not build" if last.status is Status.BUILD_FAILED else "fails"
     return Conclusion(
         Outcome.NOT_REPRODUCED,
-        f"The {end_name(graph, passing)} passes and the {end_name(graph, failing)} fails; "
+        f"The {end_name(graph, passing)} passes and the {end_name(graph, failing)} {fails}; "
         f"to find the commit that changed that, use --find {other}.",
         adjacent_failures=(Failure(last.signature, last.commit),),
     )

@@ -1,6 +1,8 @@
 """Private checkouts, with each submodule at the commit that the revision records."""
 
+import os
 import posixpath
+import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,14 +27,25 @@ def check_out(
     mirror: Repository, commit: str, destination: Path, base_url: str, local: Path | None
 ) -> None:
     """`local` is the user's copy, whose submodules may spare a download."""
-    mirror.git(
-        "clone", "--quiet", "--shared", "--no-checkout", "--template=", ".", str(destination)
-    )
+    _borrow_objects(mirror, destination)
     Repository(destination).git("checkout", "--quiet", "--detach", commit, "--")
     for submodule in _submodules(mirror, commit, base_url):
         their_copy = _their_copy(local, submodule)
         inner = _mirror_with(submodule, their_copy)
         check_out(inner, submodule.commit, destination / submodule.path, submodule.url, their_copy)
+
+
+def _borrow_objects(mirror: Repository, destination: Path) -> None:
+    """What `git clone --shared` does, except that it copies a shallow repository in part."""
+    object_format = mirror.git("rev-parse", "--show-object-format")
+    mirror.git("init", "--template=", f"--object-format={object_format}", str(destination))
+    git_directory = destination / ".git"
+    (git_directory / "objects/info/alternates").write_bytes(bytes(mirror.path / "objects") + b"\n")
+    if (mirror.path / "shallow").exists():
+        shutil.copy(mirror.path / "shallow", git_directory)
+    # Builds take their version from `git describe`.
+    tags = mirror.git("for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
+    (git_directory / "packed-refs").write_bytes(os.fsencode(f"{tags}\n" if tags else ""))
 
 
 def _submodules(mirror: Repository, commit: str, base_url: str) -> Iterator[_Submodule]:

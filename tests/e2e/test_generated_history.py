@@ -1,0 +1,50 @@
+"""A git history of real Horovod in which one commit's C++ turns the average into a sum."""
+
+import pytest
+
+from tests.commands import stackbisect
+from tests.horovod import SUMMED, edited, horovod_repository
+
+pytestmark = pytest.mark.e2e
+
+GLOO = "horovod/common/ops/gloo_operations.cc"
+AVERAGING = "postscale_factor /= process_set.controller->GetSize();"
+REPRODUCER = """import torch, horovod.torch as hvd
+hvd.init()
+assert hvd.size() == 3
+mean = hvd.allreduce(torch.tensor([float(hvd.rank())])).item()
+assert mean == 1, f"the mean of the ranks is {mean}"
+"""
+
+
+@pytest.fixture(scope="module")
+def history(cache_for_tests, tmp_path_factory):
+    """Returns the flags that name it, and its culprit. One commit on the way does not build."""
+    repo = horovod_repository(tmp_path_factory.mktemp("history") / "horovod")
+    setup = (repo.path / "setup.py").read_text()
+    changes = {
+        1: {"setup.py": "import no_such_module\n"},
+        2: {"setup.py": setup},
+        3: {GLOO: edited(repo.path / GLOO, AVERAGING, "")},
+    }
+    commits = repo.line(6, changes)
+    return ["start", "HEAD", "--repo", repo.path, "--runtime", "conda"], commits[3]
+
+
+def test_training_on_two_ranks_blames_the_commit(history, tmp_path):
+    where, culprit = history
+    ran = stackbisect("bisect", *where, out=tmp_path / "out")
+    assert (ran.code, ran.blamed, ran.result["probe"]) == (0, [culprit], "gradient-average")
+    assert SUMMED in ran.text
+    assert ran.result["symptom"]["evidence"][0]["rows"] == [
+        ["expected", "0.2", "0.36", "0.488", "0.5904"],
+        ["observed", "0.4", "0.64", "0.784", "0.8704"],
+    ]
+
+
+def test_the_users_own_script_on_three_ranks_blames_it_too(history, tmp_path):
+    where, culprit = history
+    (script := tmp_path / "repro.py").write_text(REPRODUCER)
+    ran = stackbisect("bisect", *where, "--script", script, "--ranks", 3, out=tmp_path / "out")
+    assert (ran.code, ran.blamed) == (0, [culprit])
+    assert "the mean of the ranks is 3.0" in ran.text

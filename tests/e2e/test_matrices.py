@@ -1,0 +1,61 @@
+"""The shipped matrices, with real Horovod."""
+
+import pytest
+
+from stackbisect.host import detect_host
+from tests.commands import stackbisect
+
+pytestmark = pytest.mark.e2e
+
+
+def matrix(out, *flags):
+    return stackbisect("matrix", "v0.28.1", "--source", "releases", *flags, out=out)
+
+
+def verdicts(cell):
+    return {(check["probe"], check["device"]): check["verdict"] for check in cell["checks"]}
+
+
+def assert_cuda_cell_passes(ran):
+    (cell,) = ran.result["cells"]
+    seen = verdicts(cell)
+    on_gpus = seen.pop(("gradient-average", "gpu"))
+    assert on_gpus in (("pass", "not-run") if detect_host().gpus else ("not-run",))
+    assert seen == {
+        ("gradient-average", "cpu"): "pass",
+        ("kernel-coverage", None): "pass",
+        ("nccl-loaded", None): "pass",
+    }
+    assert ran.code == 0
+
+
+def test_the_cpu_matrix_in_docker_and_a_repeat_builds_nothing(on_docker, tmp_path):
+    ran = matrix(tmp_path / "first", "--matrix", "cpu", "--runtime", "docker")
+    cells = ran.result["cells"]
+    assert (ran.code, [cell["runtime"] for cell in cells]) == (0, ["docker", "docker"])
+    assert [verdicts(cell)["gradient-average", "cpu"] for cell in cells] == ["pass", "pass"]
+    images = on_docker.client.api.images(quiet=True, all=True)
+    again = matrix(tmp_path / "again", "--matrix", "cpu", "--runtime", "docker")
+    assert (again.code, again.result["builds"]) == (0, 0)
+    assert set(on_docker.client.api.images(quiet=True, all=True)) == set(images)
+
+
+def test_a_cuda_cell_in_docker(on_docker, tmp_path):
+    assert_cuda_cell_passes(matrix(tmp_path / "out", "--cell", "cuda*", "--runtime", "docker"))
+
+
+def test_the_release_matrix_builds_with_cuda_13_and_torch_2(tmp_path):
+    ran = matrix(
+        tmp_path / "out", "--matrix", "release", "--cell", "cuda13.0*", "--runtime", "conda"
+    )
+    assert_cuda_cell_passes(ran)
+    assert "c++17" in ran.result["cells"][0]["fixups"]
+
+
+@pytest.mark.gpu
+def test_gradients_are_averaged_on_this_hosts_gpus(tmp_path):
+    if len(detect_host().gpus) < 2:
+        pytest.skip("two NVIDIA GPUs are needed")
+    flags = ["--matrix", "release", "--cell", "cuda12.4*", "--probe", "gradient-average"]
+    (cell,) = matrix(tmp_path / "out", *flags, "--runtime", "conda").result["cells"]
+    assert verdicts(cell)["gradient-average", "gpu"] == "pass"

@@ -1,0 +1,46 @@
+"""Real Horovod over an NCCL that is built from source."""
+
+from dataclasses import replace
+
+import pytest
+
+from stackbisect.config.matrix import load_matrix
+from stackbisect.probes.base import Target
+from stackbisect.probes.nccl_loaded import NcclLoaded
+from tests.commands import stackbisect
+from tests.horovod import built_horovod, edited, releases
+from tests.small_nccl.history import SOURCE, nccl_repository
+
+pytestmark = pytest.mark.e2e
+
+CELL = f"""[[include]]
+cuda = "12.4"
+torch = "1.10.2"
+gpu = "V100"
+nccl = {{ directory = "{SOURCE}" }}
+"""
+
+
+def test_horovod_calls_the_nccl_built_here_and_another_is_caught(cuda_environment, tmp_path):
+    (tmp_path / "matrix.toml").write_text(CELL)
+    (cell,) = load_matrix(str(tmp_path / "matrix.toml")).cells
+    with built_horovod(releases(), "v0.28.1", cell, tmp_path / "run") as (bench, build):
+        stack, exposure = bench.stack, bench.stack.expose(build)
+        places = (build.directory, tmp_path, tmp_path / "log")
+        target = Target(stack.cell, stack.environment, *places, timeout=300)
+        target = replace(target, variables=exposure.variables, nccl_library=exposure.nccl_library)
+        assert NcclLoaded().observe(target).summary == "Horovod calls the cell's NCCL, 2.99.7"
+        prebuilt = {**exposure.variables, "LD_PRELOAD": cuda_environment.contents.nccl_library}
+        shadowed = NcclLoaded().observe(replace(target, variables=prebuilt))
+        assert shadowed.signature == "wrong: another NCCL"
+
+
+def test_nccls_commits_are_bisected_under_one_build_of_horovod(tmp_path):
+    repo = nccl_repository(tmp_path / "nccl")
+    ignores_gpus = edited(repo.path / "Makefile", "NVCC_GENCODE ?=", "override NVCC_GENCODE =")
+    commits = repo.line(4, {2: {"Makefile": ignores_gpus}})
+    flags = ["--project", "nccl", "--repo", repo.path, "--runtime", "conda"]
+    ran = stackbisect("bisect", "start", "HEAD", *flags, out=tmp_path / "out")
+    assert (ran.blamed, ran.result["probe"]) == ([commits[2]], "kernel-coverage")
+    assert [build["project"] for build in ran.events("build-ended")].count("horovod") == 1
+    assert "Horovod calls the cell's NCCL, 2.99.7" in ran.text
