@@ -20,7 +20,7 @@ CHECK = "sh other && sh check"
 
 @dataclass(frozen=True)
 class Case:
-    """Changes to a line of 33 commits, whose culprit is commit 25 unless the case says otherwise."""
+    """Changes to a line of 33 commits. The culprit is commit 25 unless the case says otherwise."""
 
     changes: dict
     outcome: str = "found"
