@@ -65,6 +65,7 @@ class _Trials:
         self._device = Device.GPU if enough_gpus else Device.CPU
         self._any_gpu = Device.GPU if bench.gpus.uuids else Device.CPU
         self._charged: set[str] = set()
+        self._shown: set[str] = set()
         self._build_seconds: list[float] = []
         self._run_seconds: list[float] = []
         self.timed = request.options.by_metric
@@ -77,13 +78,18 @@ class _Trials:
             trial = self.bench.trial(
                 commit, probe, device, self._request.patterns.read, build_tries
             )
-            seen = trial.observation
-            self._progress.say(f"  {trial.label}  {probe.name}: {seen.verdict}: {seen.summary}")
+            self._show(trial)
             return trial
 
         if self.timed:  # Nothing else may use the machine while something is timed.
             in_parallel(lambda commit: self.bench.build(commit, build_tries), commits, jobs)
         return in_parallel(one, commits, 1 if self.timed else jobs)
+
+    def _show(self, trial: TrialRan) -> None:
+        heading = f"  {trial.label}  {trial.probe}: {trial.observation.verdict}"
+        line = f"{heading}: {trial.observation.summary}"
+        self._progress.say(f"{heading} again" if line in self._shown else line)
+        self._shown.add(line)
 
     def meaning(self, trial: TrialRan) -> Trial:
         """A revision's build is charged to its first trial."""
