@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,11 @@ from stackbisect.runtimes.conda import CondaRuntime
 from tests.quiet import Quiet
 
 pytest_plugins = ["tests.browser", "tests.dockerd", "tests.skips"]
+
+
+def pytest_configure():
+    # A background job starts with Ctrl-C ignored, and would pass that on to its children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

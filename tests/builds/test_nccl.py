@@ -22,7 +22,8 @@ run = { prepend = { PATH = "." } }
 [build]
 command = '''
 $CXX main.cc -I"$STACKBISECT_NCCL_HOME/include" -I"$STACKBISECT_CUDA_HOME/include" \
--L"$STACKBISECT_NCCL_HOME/lib" -lnccl -o "$STACKBISECT_OUTPUT/nccl-version"'''
+-L"$STACKBISECT_NCCL_HOME/lib" -lnccl -Wl,--allow-shlib-undefined \
+-o "$STACKBISECT_OUTPUT/nccl-version"'''
 """
 MAIN = """#include <cstdio>
 #include <nccl.h>

@@ -1,7 +1,6 @@
 import os
 import pty
 import select
-import signal
 import subprocess
 
 import pytest
@@ -42,7 +41,7 @@ def test_on_a_terminal_ctrl_c_ends_the_command_and_not_the_shell(flags, tmp_path
             assert select.select([keyboard], [], [], 300)[0], shown
             shown += os.read(keyboard, 4096)
 
-    with subprocess.Popen(argv, cwd=tmp_path, preexec_fn=_heed_ctrl_c, **streams) as shell:
+    with subprocess.Popen(argv, cwd=tmp_path, **streams) as shell:
         os.close(terminal)
         try:
             converse("", ") $ ")
@@ -76,7 +75,3 @@ def test_sigterm_removes_the_container(flags, on_docker, tmp_path):
 def test_no_shell_opens_without_a_build(flags, revision, code, complaint):
     ran = stackbisect("shell", revision, *flags, "--", "true")
     assert (ran.code, complaint in ran.text) == (code, True)
-
-
-def _heed_ctrl_c():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job starts with it ignored.

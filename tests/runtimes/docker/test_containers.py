@@ -179,7 +179,6 @@ def _waiting_run(directory: Path):
         [sys.executable, "-c", WAITING_RUN],
         cwd=directory,
         stdout=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as child:
         try:
             assert child.stdout.readline() == b"started\n"
