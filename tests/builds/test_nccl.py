@@ -48,6 +48,7 @@ def nccl_project_holding(user_project):
     """The shipped project file, with a program that builds in a second in place of Horovod."""
     text = shipped("matrices/projects/nccl.toml").read_text()
     text = re.sub(r"(?m)^held = .*", 'held = { project = "user.toml", revision = "v1" }', text)
+    text = text.replace("needs-torch = true\n", "")
     (file := user_project.with_name("nccl.toml")).write_text(text)
     return file
 

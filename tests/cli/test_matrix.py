@@ -1,6 +1,7 @@
 """The matrix command, on a small C project in a real git repository."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -205,3 +206,52 @@ def test_bad_input_is_refused_before_a_run_starts(adder, empty_cache, flags, mor
     assert ran.code == 2
     assert message in ran.text
     assert not ran.out.exists()
+
+
+def test_a_project_with_no_build_does_not_pass_for_building(adder, empty_cache):
+    arguments = adder.arguments(["right"])
+    (adder.directory / "adder.toml").write_text('name = "adder"\nrepository = "repo"')
+    ran = stackbisect(*arguments, out=adder.directory / "run")
+    assert (ran.code, "no [build] table" in ran.text) == (2, True)
+
+
+def test_a_lock_is_refused_for_a_cell_that_has_changed(adder, empty_cache, tmp_path):
+    lock = shutil.copy(adder.matrix(["right"]).out / "lock.json", tmp_path)
+    assert adder.matrix(["right"], "--lock", lock).code == 0
+    ran = adder.matrix(["right"], "--lock", lock, more="packages.pip = ['six']")
+    assert (ran.code, "made for packages none; the cell now has six" in ran.text) == (2, True)
+
+
+def test_the_host_does_not_stand_in_for_another_compiler(adder, empty_cache):
+    ran = adder.matrix(["right"], more="gcc = 7")
+    assert (verdicts(ran), "needs GCC 7" in ran.text) == ({"right": ["not-run"]}, True)
+
+
+def test_a_cell_without_torch_is_dropped_for_horovod(tmp_path, empty_cache):
+    (tmp_path / "m.toml").write_text("[axes]\ntorch = ['none', '1.10.2']")
+    ran = stackbisect("matrix", "--list", "--matrix", tmp_path / "m.toml", "--runtime", "conda")
+    assert "1 cell, 1 dropped" in ran.text
+    assert "horovod needs torch" in ran.text
+
+
+@pytest.mark.parametrize(("revision", "listed"), [("v0.9", True), ("v1.0", False)])
+def test_the_list_expects_a_failure_only_of_its_releases(adder, empty_cache, revision, listed):
+    entry = "[[expected-failure]]\nreleases = '<1'\nreason = 'known'"
+    ran = stackbisect(*adder.arguments(["right"], entry), "--list", revision)
+    assert (ran.code, "expected to fail" in ran.text) == (0, listed)
+
+
+def test_a_wrong_nccl_revision_is_refused_before_any_cell_is_built(adder, empty_cache):
+    cell = "[[include]]\ncuda = '12.4'\nnccl = { git = 'repo', revision = 'v0.8' }"
+    ran = adder.matrix(["right"], more=cell)
+    assert (ran.code, "v0.9" in ran.text, ran.out.exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [("extras.j2", "", "Did you mean 'extra.j2'?"), ("extra.j2", "{% if %}", "extra.j2, line 1")],
+)
+def test_a_wrong_template_is_refused_before_anything_is_built(adder, name, text, said):
+    (adder.directory / name).write_text(text)
+    ran = adder.matrix(["right"], "--templates", adder.directory, runtime="docker")
+    assert (ran.code, said in ran.text) == (2, True)

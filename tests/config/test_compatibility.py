@@ -18,6 +18,7 @@ _NVIDIA = {"base": "nvidia"}
         ({"cuda": "11.8", "gpu": "K80", "driver": "525"}, "end at driver 470"),
         ({"cuda": "11.8", "gpu": "H100", "driver": "470"}, "H100 needs driver 520"),
         ({"cuda": "11.3", "driver": "450.51.06"}, "needs driver 450.80.02"),
+        ({"cuda": "13.9", "driver": "450"}, "needs driver 580"),
         ({"cuda": "10.1", "driver": "410"}, "needs driver 418.39"),
         ({"cuda": "12.4", "driver": "510", **_NVIDIA}, "needs driver 525"),
         ({"cuda": "12.4", "driver": "470"}, 'with base = "nvidia", forward compatibility'),
@@ -122,3 +123,14 @@ def test_the_tables_are_ordered_and_agree_with_each_other():
     assert all(set(each.systems) <= set(system_table().systems) for each in cuda.values())
     assert all(versions.within(each.image, name) for name, each in cuda.items())
     assert all(versions.within(v, name) for name, each in torch.items() for v in each.releases)
+
+
+@pytest.mark.parametrize("cuda", ["11.3", "11.4", "11.5", "11.6"])
+def test_driver_418_runs_cuda_11_by_forward_compatibility(cuda):
+    (warning,) = axes(cuda=cuda, driver="418", gpu="V100").warnings
+    assert "forward compatibility" in warning
+
+
+@pytest.mark.parametrize("torch", ["2.1.2", "2.4.1", "2.6.0", "2.7.1"])
+def test_a_torch_from_before_blackwell_cannot_use_one(torch):
+    assert "not for B200" in only_cell(cuda="12.8", torch=torch, gpu="B200").static_only

@@ -27,6 +27,9 @@ FIXUP = '[[fixups]]\nname = "a"\nreason = "b"\nreplace = ""\n'
         ),
         (f"{FIXUP}files = ['../x']\nfind = 'a'", "leads outside"),
         (f"{FIXUP}files = ['x']\nfind = '('", "not a regular expression"),
+        (f"{FIXUP}files = ['**.cc']\nfind = 'a'", "fixups[0].files[0]"),
+        (f"{FIXUP}files = ['.']\nfind = 'a'", "not a glob"),
+        ("[[packages]]\nwhen = { toolchain = 'system' }", "before the toolchain"),
         ("= 1", "not valid TOML"),
     ],
 )

@@ -15,7 +15,13 @@ PASSES = {"check": "exit 0"}
 FAILS = {"check": "echo 'error: the sum is wrong' >&2; exit 1"}
 OTHER = {"other": "echo 'error: no module named yaml' >&2; exit 1"}
 MENDED = {"other": "true"}
-CHECK = "sh other && sh check"
+CHECK = "sh banner && sh other && sh check"
+
+
+def unittest_failure(file, test):
+    case = f"class T(unittest.TestCase):\n def {test}(self): self.assertTrue(0)"
+    code = f"import unittest\n{case}\nunittest.main()"
+    return {file: shlex.join([sys.executable, "-S", "-c", code])}
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,34 @@ CASES = {
     "--expect leaves other failures untestable": Case(
         {12: OTHER, 19: MENDED, 25: FAILS}, flags=["--expect", "sum is wrong"]
     ),
+    "another test fails with the same assertion": Case(
+        {
+            12: unittest_failure("other", "test_save"),
+            19: MENDED,
+            25: unittest_failure("check", "test_mean"),
+        }
+    ),
+    "neither failure is worded as an error": Case(
+        {
+            12: {"other": "echo the checkpoint is gone; exit 1"},
+            19: MENDED,
+            25: {"check": "echo gradients are summed in step $$; exit 1"},
+        }
+    ),
+    "every run prints a harmless error": Case(
+        {
+            0: {"banner": "echo 'ImportError: no tensorflow (optional)'"},
+            12: OTHER,
+            19: MENDED,
+            25: FAILS,
+        }
+    ),
+    "a silent failure follows a line that names the commit": Case(
+        {0: {"banner": "echo testing $(git rev-parse HEAD | tr 0-9 g-p)"}, 25: {"check": "exit 1"}}
+    ),
+    "a run leaves files that the next would trip over": Case(
+        {0: {"banner": "mkdir build && test -s make && : > make"}, 25: FAILS}
+    ),
     "--find fix": Case({0: FAILS, 25: PASSES}, flags=["--find", "fix"]),
     "--jobs 4": Case({12: OTHER, 19: MENDED, 25: FAILS}, flags=["--jobs", "4"]),
     "--path": Case({25: FAILS}, flags=["--path", "check"]),
@@ -74,7 +108,7 @@ def repo(tmp_path):
 
 
 def line_of(repo, changes, length=33):
-    first = PASSES | MENDED | {"make": "true"} | changes.get(0, {})
+    first = PASSES | MENDED | {"make": "true", "banner": "true"} | changes.get(0, {})
     return repo.line(length, changes | {0: first})
 
 
@@ -103,6 +137,52 @@ def test_a_clean_search_builds_each_revision_once_and_few_of_them(repo, tmp_path
     assert len(built) == len(set(built)) == ran.result["builds"] <= 5 + 2
     assert ran.result["runs"] == len(ran.events("trial-ran")) <= 5 + 8
     assert ran.result["culprits"][0]["confidence"] >= 0.99
+
+
+@pytest.mark.parametrize("flags", [[], ["--jobs", "3"], ["--rebuild"]])
+def test_a_build_that_installs_outside_its_checkout_blames_the_right_commit(repo, tmp_path, flags):
+    commits = line_of(repo, {6: FAILS}, length=17)
+    install = ["--build", f"cp check {tmp_path}/installed", *flags]
+    ran = bisect(repo, commits[0], commits[-1], *install, run=f"sh {tmp_path}/installed")
+    assert ran.blamed == [commits[6]]
+    assert ran.result["runs"] <= 4 + 8 + 1
+    assert ("starting over" in ran.text) == ("--rebuild" not in flags)
+
+
+@pytest.mark.parametrize("installs", [False, True])
+def test_a_flaky_test_is_told_from_builds_that_replace_each_other(repo, tmp_path, installs):
+    runs, tally = tmp_path / "runs", tmp_path / "builds"
+    mostly = f"echo >> {runs}; [ $(($(wc -l < {runs}) % 3)) = 2 ]"
+    commits = line_of(repo, {5: {"check": mostly}}, length=9)
+    place = tmp_path if installs else "."
+    build = ["--build", f"git rev-parse HEAD >> {tally}; cp check {place}/installed"]
+    ran = bisect(repo, commits[0], commits[-1], *build, run=f"sh {place}/installed")
+    assert ran.blamed == [commits[5]]
+    built = tally.read_text().split()
+    assert (len(built) > len(set(built))) == installs
+
+
+def test_a_new_failure_beside_an_old_one_is_not_called_no_regression(repo):
+    old, new = "FAIL: test_gpu (t.T)", "FAIL: test_mean (t.T)"
+    checks = [
+        f"echo '{lines}'; echo 'AssertionError: no'; exit 1" for lines in (old, f"{new}\n{old}")
+    ]
+    commits = line_of(repo, {0: {"check": checks[0]}, 5: {"check": checks[1]}}, length=9)
+    ran = bisect(repo, commits[0], commits[-1])
+    assert ran.result["outcome"] == "inconclusive"
+    assert "run only those that the good end passes" in ran.text
+
+
+def test_a_check_that_is_not_committed_gets_a_hint(repo):
+    commits = line_of(repo, {}, length=3)
+    ran = bisect(repo, commits[0], commits[-1], run=f"{sys.executable} -S mine.py")
+    assert (ran.blamed, "absolute paths" in ran.text) == ([], True)
+
+
+def test_a_failure_that_expect_does_not_match_is_called_that(repo):
+    commits = line_of(repo, {1: FAILS}, length=3)
+    ran = bisect(repo, commits[0], commits[-1], "--expect", "something else")
+    assert "failed without matching --expect" in ran.result["reason"]
 
 
 def test_the_build_alone_can_be_the_check(repo, tmp_path):
@@ -188,6 +268,20 @@ def test_a_known_fix_is_carried_over_a_broken_range(repo, tmp_path, carried_by):
     (listed,) = ran.result["fixups"]
     assert listed["files"] == ["other"]
     assert set(listed["revisions"]) <= {commit[:10] for commit in commits[20:29]}
+
+
+def test_a_pick_that_brings_the_failure_does_not_get_another_commit_blamed(repo):
+    commits = line_of(repo, {4: OTHER, 10: {"other": ":"} | FAILS}, length=13)
+    ran = bisect(repo, commits[0], commits[-1], "--pick", commits[10])
+    assert (ran.result["outcome"], ran.blamed) == ("range", [])
+    assert ran.result["candidates"] == [commits[4], commits[10]]
+
+
+def test_a_patch_that_fits_nowhere_is_reported(repo, tmp_path):
+    commits = line_of(repo, {1: FAILS}, length=3)
+    (patch := tmp_path / "p.patch").write_text("--- a/gone\n+++ b/gone\n@@ -1 +1 @@\n-a\n+b\n")
+    ran = bisect(repo, commits[0], commits[-1], "--patch", patch)
+    assert "--patch p.patch changed none of the revisions" in ran.text
 
 
 def merged_history(repo, on_side, on_main):

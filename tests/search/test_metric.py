@@ -81,6 +81,15 @@ def test_two_steps_are_both_named_and_called_spread():
     assert result.conclusion.change.spread
 
 
+@pytest.mark.parametrize("noise", [0, 0.02])
+@pytest.mark.parametrize("undone", [range(7, 10), range(3, 11), range(14, 15)])
+def test_a_larger_slowdown_that_was_undone_is_not_named(noise, undone):
+    def level(commit):
+        return (150 if int(commit) >= 12 else 100) * (3 if int(commit) in undone else 1)
+
+    assert drive(line(16), timed(level, random.Random(0), noise), METRIC).blamed == ["12"]
+
+
 def test_a_gradual_change_blames_nobody():
     behaviour = timed(lambda c: 100 + int(c), random.Random(0), noise=0.005)
     conclusion = drive(line(33), behaviour, METRIC).conclusion

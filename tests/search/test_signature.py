@@ -20,6 +20,9 @@ SAME = [
     ("too slow: 212 ms", "too slow: 1087.5ms"),
     ("FAIL: only 48213 requests", "FAIL: only 1,051,377 requests"),
     ("FAIL: got 7, 312 lost", "FAIL: got 41, 988 lost"),
+    ("Mismatched elements: 22 / 64", "Mismatched elements: 7 / 64"),
+    ("error: 31 of 100 differ", "error: 8 of 100 differ"),
+    ("error in v1.2-11-g17f902b", "error in v1.3-2-gabcdef0-dirty"),
     ("FAIL: got 0.25.", "FAIL: got 0.5."),
     ("\x1b[31merror\x1b[0m:   no  input", "error: no input"),
 ]

@@ -42,6 +42,9 @@ def _add_check_flags(parser: argparse.ArgumentParser) -> None:
     one("--script", type=Path, metavar="FILE", help="a Python script, run under horovodrun")
     one("--run", metavar="CMD", help="a shell command: 0 is good, 125 untestable, else bad")
     group.add_argument("--build", metavar="CMD", help="a shell command that builds the checkout")
+    group.add_argument(
+        "--rebuild", action="store_true", help="--build installs outside the checkout: repeat it"
+    )
     one = group.add_mutually_exclusive_group().add_argument
     one(
         "--metric", type=options.regex, metavar="REGEX", help="find where its group's value changes"
@@ -81,6 +84,8 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     project = _project(args)
     probes, patterns = _probes(args, project), _patterns(args)
+    if not args.build:
+        options.require_something_to_check(probes, project)
     if args.out:
         check_usable(args.out)
     cell = _matrix_cell(args, project)
@@ -94,7 +99,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     )
     if args.probe is None:
         probes = [it for it in probes if cell.cuda or not it.traits.needs_cuda] or probes
-    bisection = bisect(setup, Request(history, cell, probes, _options(args), patterns, args.out))
+    request = Request(history, cell, probes, _options(args), patterns, args.out, args.rebuild)
+    bisection = bisect(setup, request)
     print_summary(bisection, terminal)
     return ExitCode.OK if bisection.outcome is Outcome.FOUND else ExitCode.NO_SINGLE_ANSWER
 
@@ -104,6 +110,8 @@ def _project(args: argparse.Namespace) -> Project:
     for flag, command in (("--build", args.build), ("--run", args.run)):
         if command is not None and not command.strip():
             raise UsageError(f"{flag} is empty.", "Give it a shell command.")
+    if args.rebuild and not args.build:
+        raise UsageError("--rebuild repeats --build, which is not given.", "Leave it out.")
     if args.project or not (args.build or args.run):
         return options.project_from(args)
     if not (args.runtime or args.matrix or args.cell):

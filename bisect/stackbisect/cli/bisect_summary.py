@@ -14,7 +14,7 @@ _SHOWN_ROWS = 12
 
 def print_summary(run: Bisection, terminal: Terminal) -> None:
     terminal.console.print(printable(f"\n{run.outcome}: {run.headline}"), style="bold")
-    lines = [run.reason]
+    lines = [*filter(None, [run.reason, run.advice])]
     if run.conclusion:
         lines += [*_commits(run, run.conclusion), *_evidence(run), *_notes(run, run.conclusion)]
     lines += ["", f"{count(run.build_count, 'build')}, {count(run.run_count, 'run')}"]
@@ -57,6 +57,8 @@ def _notes(run: Bisection, conclusion: Conclusion) -> Iterator[str]:
     if run.may_be_reworded:
         yield "If these are one fault in different words, this finds where it began:"
         yield f"  {run.command} --any-failure"
+    for fixup, labels in run.fixups.items():
+        yield f"Changed before building: {fixup.name}, in {count(len(set(labels)), 'revision')}."
     if run.chosen and run.chosen.also_differ:
         yield f"The ends also differ in {', '.join(run.chosen.also_differ)}."
 

@@ -16,7 +16,7 @@ from stackbisect.binaries.names import printable
 from stackbisect.binaries.region import BinaryError
 from stackbisect.cli.terminal import Terminal
 from stackbisect.config.cell import Gpu
-from stackbisect.config.gpus import find_gpu
+from stackbisect.config.gpus import find_gpu, recognise_gpu
 from stackbisect.errors import ExitCode, UsageError
 from stackbisect.observation import Verdict
 from stackbisect.probes.kernel_coverage import driver_branch, judge
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
-    gpus = list(dict.fromkeys(map(find_gpu, args.gpu)))
+    gpus = list(dict.fromkeys(recognise_gpu(name) or find_gpu(name) for name in args.gpu))
     _check_driver(args.driver, gpus)
     name = printable(args.file)
     with terminal.activity(f"reading {name}"):

@@ -18,7 +18,7 @@ from stackbisect.jobs.matrix_plan import check_probe_names
 from stackbisect.probes.base import Probe
 from stackbisect.probes.commands import BuildAlone, Script, ShellCommand
 from stackbisect.probes.table import PROBES, find_probe
-from stackbisect.record.directory import check_usable
+from stackbisect.record.directory import check_usable, read_locks
 from stackbisect.report.matrix_result import Outcome
 from stackbisect.runtimes.host import host_cell
 from stackbisect.runtimes.table import AUTO, candidate_runtimes
@@ -46,12 +46,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
-    project, matrix = options.project_from(args), _matrix(args)
+    project = options.project_from(args)
+    matrix = _matrix(args).for_project(project)
     probes = _probes(args, project)
     check_probe_names(matrix)
     if args.list:
+        if args.lock:
+            read_locks(args.lock)
         _list(args, project, matrix.narrowed(args.cell), terminal)
         return ExitCode.OK
+    options.require_something_to_check(probes, project)
     matrix.select(args.cell)  # Refuses a glob that has only dropped cells.
     if args.out:
         check_usable(args.out)

@@ -4,7 +4,7 @@ import argparse
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from stackbisect.config.cell import Cell
@@ -13,6 +13,8 @@ from stackbisect.config.project import Project, load_project
 from stackbisect.errors import UsageError
 from stackbisect.host import detect_host
 from stackbisect.jobs.setup import Held, Setup
+from stackbisect.probes.base import Probe
+from stackbisect.probes.commands import BuildAlone
 from stackbisect.progress import Progress
 from stackbisect.record.directory import read_locks
 from stackbisect.runtimes.base import Runtime, RuntimeOptions
@@ -73,6 +75,14 @@ def project_from(args: argparse.Namespace) -> Project:
     return load_project(args.project or DEFAULT_PROJECT)
 
 
+def require_something_to_check(probes: Sequence[Probe], project: Project) -> None:
+    if project.build is None and any(isinstance(probe, BuildAlone) for probe in probes):
+        raise UsageError(
+            f"{project.name} has no [build] table, so there is no build to check.",
+            "Add one to the project file, or give --run.",
+        )
+
+
 def one_cell(args: argparse.Namespace) -> Cell:
     """The cell that `--cell` names, or else the matrix's first."""
     cells = load_matrix(args.matrix or DEFAULT_MATRIX).select([args.cell] if args.cell else [])
@@ -111,7 +121,7 @@ def _held(args: argparse.Namespace, project: Project, progress: Progress) -> Hel
             raise UsageError(f"{project.name} holds no other project fixed.", "Leave out --hold.")
         return None
     held = load_project(project.held.project)
-    source = open_source(held, progress, args.hold_repo)
+    source = open_source(held, progress, args.hold_repo, SourceKind(args.source))
     return Held(held, source, source.resolve(args.hold or project.held.revision))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from pydantic import PlainValidator
+from pydantic import PlainSerializer, PlainValidator
 
 from stackbisect.config.cell import Cell, Controller
 from stackbisect.config.toml_file import Section, invalid
@@ -21,7 +21,7 @@ def _requirement(value: object) -> bool | SpecifierSet:
         raise invalid(f"{value!r} is not a version range", remedy) from None
 
 
-Requirement = Annotated[bool | SpecifierSet, PlainValidator(_requirement)]
+Requirement = Annotated[bool | SpecifierSet, PlainValidator(_requirement), PlainSerializer(str)]
 """A version range, or whether the cell has that part at all."""
 
 

@@ -22,7 +22,11 @@ class DriverFit(Enum):
 def driver_fit(cuda: str, driver: str) -> DriverFit:
     release = cuda_table().releases.get(versions.series(cuda))
     if release is None:
-        return DriverFit.UNKNOWN
+        same_major = [it for it in cuda_table().releases if versions.within(it, cuda.split(".")[0])]
+        hopeless = same_major and all(
+            driver_fit(it, driver) is DriverFit.TOO_OLD for it in same_major
+        )
+        return DriverFit.TOO_OLD if hopeless else DriverFit.UNKNOWN
     if not versions.older(driver, release.driver):
         return DriverFit.FULL
     if not versions.older(driver, _oldest_driver(cuda)):
@@ -47,6 +51,9 @@ def why_driver_cannot(cuda: str, driver: str, base: BaseKind, gpus: Iterable[Gpu
 
 def _oldest_driver(cuda: str) -> str:
     table = cuda_table()
-    own = table.releases[versions.series(cuda)].driver
-    of_its_major = table.minor_version_driver.get(versions.parts(cuda)[0], own)
-    return min(own, of_its_major, key=versions.parts)
+    major = versions.parts(cuda)[0]
+    release = table.releases.get(versions.series(cuda)) or next(
+        release for name, release in table.releases.items() if versions.parts(name)[0] == major
+    )
+    of_its_major = table.minor_version_driver.get(major, release.driver)
+    return min(release.driver, of_its_major, key=versions.parts)

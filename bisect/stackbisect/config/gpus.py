@@ -11,9 +11,9 @@ _BRANDS = frozenset({"NVIDIA", "TESLA", "GEFORCE", "QUADRO"})
 
 
 def find_gpu(name: str) -> Gpu:
-    """`name` is a model such as "V100" or "rtx 4090", or a target such as "sm_70"."""
-    if target := re.fullmatch(r"sm_?([1-9][0-9]{1,2})", name.lower()):
-        return _target(int(target[1]))
+    """`name` is a model such as "V100" or "rtx 4090", or a target such as "sm_70" or "7.0"."""
+    if target := re.fullmatch(r"sm_?([1-9][0-9]{1,2})|([1-9][0-9]?\.[0-9])", name.lower()):
+        return _target(int(target[1] or target[2].replace(".", "")))
     model = "".join(_words(name))
     if model in _models():
         return _models()[model]

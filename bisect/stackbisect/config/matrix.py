@@ -7,10 +7,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from stackbisect.config import compatibility, expansion
-from stackbisect.config.cell import Cell, Packages
+from stackbisect.config.cell import BaseKind, Cell, Packages
 from stackbisect.config.cell_id import cell_id
 from stackbisect.config.choice import Choice, make_cell
 from stackbisect.config.matrix_file import Axes, ExpectedFailure, MatrixFile, Selector
+from stackbisect.config.project import Project
 from stackbisect.config.toml_file import read_toml
 from stackbisect.errors import UsageError, suggest
 from stackbisect.resources import shipped
@@ -64,10 +65,27 @@ class Matrix:
         )
 
     def for_release(self, project: str, release: str) -> "Matrix":
-        """Without the cells in which this release is known not to build."""
+        """Without the cells where this release is known not to build, or others' failures."""
         reasons = {c.id: compatibility.why_release_cannot(project, release, c) for c in self.cells}
+        expected = {
+            name: tuple(it for it in entries if it.releases is None or it.releases.holds(release))
+            for name, entries in self.expected_failures.items()
+        }
+        return replace(self._without(reasons), expected_failures=expected)
+
+    def for_project(self, project: Project) -> "Matrix":
+        """A cell with no Python of its own is the host or an image, which may have a torch."""
+        if not project.needs_torch:
+            return self
+        reason = f"{project.name} needs torch, and the cell names none"
+        bare = [
+            c.id for c in self.cells if c.python and c.base.kind is not BaseKind.OWN and not c.torch
+        ]
+        return self._without(dict.fromkeys(bare, reason))
+
+    def _without(self, reasons: Mapping[str, str | None]) -> "Matrix":
         newly = tuple(Dropped(name, reason) for name, reason in reasons.items() if reason)
-        cells = tuple(cell for cell in self.cells if not reasons[cell.id])
+        cells = tuple(cell for cell in self.cells if not reasons.get(cell.id))
         return replace(self, cells=cells, dropped=self.dropped + newly)
 
 

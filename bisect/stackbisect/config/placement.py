@@ -21,10 +21,9 @@ class GpuAccess:
 def gpu_access(cell: Cell, host: Host) -> GpuAccess:
     if not cell.cuda:
         return GpuAccess(why_not="the cell has no CUDA")
-    if not host.gpus or not host.driver:
-        return GpuAccess(why_not="this host has no GPU")
-    if cell.static_only:
-        return GpuAccess(why_not=cell.static_only)
+    no_gpu = None if host.gpus and host.driver else "this host has no GPU"
+    if cell.static_only or no_gpu or not host.driver:
+        return GpuAccess(why_not="; on any host, ".join(filter(None, [no_gpu, cell.static_only])))
     if cell.driver and not versions.within(host.driver, cell.driver):
         return GpuAccess(
             why_not=f"the cell is for driver {cell.driver}; this host has {host.driver}"

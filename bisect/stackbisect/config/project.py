@@ -57,6 +57,19 @@ def _inside(path: str) -> str:
     return path
 
 
+def _glob(pattern: str) -> str:
+    parts = PurePosixPath(pattern).parts
+    if not parts or any("**" in part and part != "**" for part in parts):
+        raise invalid(f"{pattern!r} is not a glob of files", 'Write it like "src/**/*.cc".')
+    return pattern
+
+
+def _before_the_toolchain(when: Condition) -> Condition:
+    if when.toolchain:
+        raise invalid("packages are chosen before the toolchain is known", "Leave out toolchain.")
+    return when
+
+
 def _template(text: str) -> str:
     if not Template(text).is_valid():
         raise invalid(f"{text!r} has a stray $", "Write $$ for a dollar sign.")
@@ -73,7 +86,7 @@ RelativePath = Annotated[str, AfterValidator(_inside)]
 
 
 class PackageGroup(Section):
-    when: Condition = Condition()
+    when: Annotated[Condition, AfterValidator(_before_the_toolchain)] = Condition()
     pip: tuple[Annotated[str, AfterValidator(_pip_requirement)], ...] = ()
     conda: tuple[Annotated[str, _shaped(r"\w[\w.*<>=!, -]*", "a conda spec")], ...] = ()
 
@@ -89,7 +102,7 @@ class Fixup(Section):
     name: str
     reason: str
     when: Condition = Condition()
-    files: tuple[RelativePath, ...]
+    files: tuple[Annotated[RelativePath, AfterValidator(_glob)], ...]
     find: Regex
     replace: str
 
@@ -124,6 +137,7 @@ class Project(Section):
     repository: str | None = None
     pypi: Name | None = None
     probes: tuple[str, ...] = ()
+    needs_torch: bool = False
     version: VersionSection | None = None
     packages: tuple[PackageGroup, ...] = ()
     build: BuildSection | None = None

@@ -36,6 +36,8 @@ def nearest(version: str, known: Iterable[str]) -> str:
     # YAML and TOML tools turn an unquoted 3.10 into 3.1.
     if f"{version}0" in ordered:
         return f"{version}0"
+    if dotted := [each for each in ordered if each.replace(".", "") == version]:
+        return dotted[0]
     # Without a later part, the newest is meant: "11" is nearest to "11.8".
     given = (*parts(version), 99, 99)[:3]
 

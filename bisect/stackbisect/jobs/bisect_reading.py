@@ -42,12 +42,21 @@ class Patterns:
                 status = Status.INFRA if seen.verdict is Verdict.HANG else Status.SKIPPED
             elif status is Status.TIMED_OUT:
                 status = Status.FAILED
+        signature = _why_skipped(seen) if status is Status.SKIPPED else seen.signature
         cost = fresh_build.seconds if fresh_build and fresh_build.compiled else None
-        return Trial(trial.commit, status, seen.signature, seen.metric, cost, trial.seconds)
+        return Trial(trial.commit, status, signature, seen.metric, cost, trial.seconds)
 
     @property
     def _expected_signature(self) -> str:
         return f"a failure that matches {self.expect.pattern}" if self.expect else ""
+
+
+def _why_skipped(seen: Observation) -> str:
+    if seen.verdict.is_failure:
+        return "failed without matching --expect"
+    if seen.summary.startswith("--metric"):
+        return "printed no number for --metric"
+    return f"was skipped ({seen.summary})"
 
 
 def _with_metric(observation: Observation, pattern: re.Pattern[str], output: str) -> Observation:

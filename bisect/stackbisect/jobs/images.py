@@ -11,6 +11,7 @@ from stackbisect.errors import ExitCode, StackbisectError, UsageError
 from stackbisect.host import detect_host
 from stackbisect.jobs.errand import passing_run
 from stackbisect.jobs.images_revision import RevisionImages
+from stackbisect.jobs.locks import check_lock
 from stackbisect.jobs.stack import cell_with_packages
 from stackbisect.progress import Progress
 from stackbisect.record.directory import RunDirectory
@@ -45,6 +46,8 @@ class Images:
 
     def for_each(self, cells: Sequence[Cell], action: Action) -> None:
         """One failing cell never stops the others."""
+        for cell in cells:
+            check_lock(cell, self.locks.get(cell.id))
         failed = {}
         with passing_run("images", detect_host()) as run:
             for cell in cells:

@@ -1,12 +1,14 @@
 """The matrix job: one revision, every cell, every probe."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from stackbisect.config.cell import Cell
+from stackbisect.config.cell import Cell, NcclSource
 from stackbisect.config.matrix import Matrix
 from stackbisect.config.placement import gpu_access
-from stackbisect.errors import StackbisectError
+from stackbisect.errors import InfraError, StackbisectError
+from stackbisect.jobs.locks import check_lock
 from stackbisect.jobs.matrix_plan import checks_of, plan_cells
 from stackbisect.jobs.setup import Setup, recorded_run
 from stackbisect.jobs.stack import FixedPartError
@@ -18,6 +20,7 @@ from stackbisect.report.matrix import write_matrix_reports
 from stackbisect.report.matrix_events import Check, ChecksAbandoned, MatrixPlanned
 from stackbisect.report.matrix_result import MatrixResult, read_result
 from stackbisect.runtimes.table import NoRuntimeError
+from stackbisect.sources.source import open_nccl_source
 from stackbisect.wording import count
 
 
@@ -34,6 +37,11 @@ def run_matrix(
     release = setup.source.version(commit)
     if release:
         matrix = matrix.for_release(setup.project.name, release)
+    for cell in matrix.cells:
+        check_lock(cell, setup.locks.get(cell.id))
+        if isinstance(cell.nccl, NcclSource) and cell.id not in setup.locks:
+            with suppress(InfraError):  # A host that does not answer fails its own cells only.
+                open_nccl_source(cell.nccl, setup.progress).resolve(cell.nccl.revision)
     plan = MatrixPlanned(
         str(matrix.path),
         setup.project.name,
@@ -42,7 +50,7 @@ def run_matrix(
         setup.source.label(commit),
         plan_cells(matrix, probes, release),
         matrix.dropped,
-        (*matrix.warnings, *_missing_locks(setup, matrix)),
+        (*matrix.warnings, *_missing_locks(setup, matrix), *_unknown_release(matrix, release)),
     )
     _announce(setup, plan)
 
@@ -62,6 +70,13 @@ def run_matrix(
 def _missing_locks(setup: Setup, matrix: Matrix) -> list[str]:
     unlocked = [cell.id for cell in matrix.cells if setup.locks and cell.id not in setup.locks]
     return [f"the lock has no cell {name}, so its packages are not pinned" for name in unlocked]
+
+
+def _unknown_release(matrix: Matrix, release: str | None) -> list[str]:
+    entries = (entry for entries in matrix.expected_failures.values() for entry in entries)
+    if release is None and any(entry.releases for entry in entries):
+        return ["expected failures with `releases` are ignored: the project's `version` gives none"]
+    return []
 
 
 def _announce(setup: Setup, plan: MatrixPlanned) -> None:

@@ -13,6 +13,7 @@ from stackbisect.config.conditions import planned_facts
 from stackbisect.config.project import Project, load_project
 from stackbisect.errors import InfraError, UsageError
 from stackbisect.host import compile_jobs
+from stackbisect.jobs.locks import asked_by, check_lock
 from stackbisect.jobs.setup import Setup
 from stackbisect.observation import Observation, Verdict
 from stackbisect.record.directory import RunDirectory
@@ -70,8 +71,9 @@ class Stack:
         self.cell = cell_with_packages(setup.project, cell)
         self.fixed: tuple[Installed, ...] = ()
         lock = setup.locks.get(cell.id)
+        check_lock(cell, lock)
         nccl = self._find_nccl_source(lock)
-        self.environment = self._prepare(lock, nccl[1] if nccl else None)
+        self.environment = self._prepare(lock, nccl[1] if nccl else None, asked_by(cell))
         if nccl:
             self._fix(load_project("nccl"), *nccl)
         if setup.held:
@@ -140,7 +142,9 @@ class Stack:
             )
         return source, commit
 
-    def _prepare(self, lock: Lock | None, nccl_commit: str | None) -> Environment:
+    def _prepare(
+        self, lock: Lock | None, nccl_commit: str | None, asked: Mapping[str, str]
+    ) -> Environment:
         progress, started = self._setup.progress, time.monotonic()
         choice = choose_runtime(self._setup.runtimes, self.cell)
         aside = f" ({choice.passed_over})" if choice.passed_over else ""
@@ -148,7 +152,7 @@ class Stack:
         log = self._run.new_log("environment", self.cell.id)
         log.touch()
         environment = choice.runtime.prepare(self.cell, progress, log, lock)
-        made = replace(environment.contents.lock, nccl_commit=nccl_commit)
+        made = replace(environment.contents.lock, nccl_commit=nccl_commit, asked=asked)
         seconds = time.monotonic() - started
         self._run.journal.append(
             EnvironmentReady(self.cell.id, made, seconds, self._run.relative(log))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from stackbisect.builds.builders import Build, InPlaceBuilder
 from stackbisect.builds.fixups import apply_changes
+from stackbisect.builds.pristine import Pristine
 from stackbisect.cache import cache_directory, remove_tree, work_directory
 from stackbisect.config.cell import Cell
 from stackbisect.config.placement import gpu_access
@@ -18,6 +19,7 @@ from stackbisect.jobs.setup import Setup
 from stackbisect.jobs.stack import Stack
 from stackbisect.observation import Device, Observation, Verdict
 from stackbisect.probes.base import Probe, Target
+from stackbisect.probes.failure_text import Usual
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.events import TrialRan
 
@@ -43,14 +45,26 @@ class Workbench:
         self._builds: dict[str, tuple[Build, Path]] = {}
         self._revision_turns: dict[str, threading.RLock] = defaultdict(threading.RLock)
         self._gpu_turn = threading.Lock()
+        self._pristine: dict[str, Pristine] = {}
+        self._usual: dict[str, Usual] = {}
+        self.last_built: str | None = None
+        self.rebuilds = False  # Whether only the last build can be run.
 
     def build(self, commit: str, tries: int = 1) -> Build:
         """Once for each revision, unless the machine was at fault. A failure must show in each
         of `tries` builds."""
         with self._revision_turns[commit]:
+            if self.rebuilds and commit != self.last_built:
+                self.forget(commit)
             if commit not in self._builds:
                 self._builds[commit] = self._build_anew(commit, tries)
+                self.last_built = commit
             return self._builds[commit][0]
+
+    def forget(self, commit: str) -> None:
+        """The revision's next trial builds it again."""
+        self._builds.pop(commit, None)
+        self._pristine.pop(commit, None)
 
     def built(self, commit: str) -> Build | None:
         """The revision's build, if this workbench has been asked for it."""
@@ -74,7 +88,7 @@ class Workbench:
             elif failure := (build := self.build(commit, build_tries)).failure:
                 observation, log = reading(failure, build.output), self._builds[commit][1]
                 if failure.verdict is Verdict.INFRA:
-                    del self._builds[commit]
+                    self.forget(commit)
             else:
                 log = self._run.new_log(probe.name, self._label(commit), self.stack.cell.id)
                 with self._gpu_turn if on_gpus else nullcontext():
@@ -125,25 +139,30 @@ class Workbench:
                 checkout=self._checkout(commit, build) if probe.traits.needs_checkout else None,
                 nccl_library=exposure.nccl_library,
                 on_output=outputs.append,
+                usual=self._usual.get(probe.name, Usual()),
             )
             with self._setup.progress.activity(f"running {probe.name} on {self._label(commit)}"):
                 observation = probe.observe(target)
         except InfraError as error:
             observation = Observation(Verdict.INFRA, str(error))
+        output = "".join(outputs)
+        if probe.name not in self._usual:  # Fixed by the first run, so that signatures stay put.
+            passed = observation.verdict is Verdict.PASS
+            self._usual[probe.name] = Usual.of(output) if passed else Usual()
         if not observation.verdict.is_failure or probe.traits.static or probe.traits.needs_checkout:
             remove_tree(scratch)  # Otherwise it is where the logged command runs.
-        return observation, "".join(outputs)
+        return observation, output
 
     def _checkout(self, commit: str, build: Build) -> Path:
-        if isinstance(self.builder, InPlaceBuilder):
-            return build.directory
         checkout = self._work / commit
-        if not checkout.exists():
-            partial = self._work / f"{commit}.partial"
-            remove_tree(partial)
-            self._setup.source.check_out(commit, partial)
-            apply_changes(partial, self.builder.compiler.recipe.fixups, self._setup.patches)
+        if commit in self._pristine:
+            self._pristine[commit].restore()
+            return checkout
+        if not isinstance(self.builder, InPlaceBuilder):
+            remove_tree(checkout)
+            self._setup.source.check_out(commit, checkout)
+            apply_changes(checkout, self.builder.compiler.recipe.fixups, self._setup.patches)
             # Python imports from the current directory first, and must find the built package.
-            shutil.copytree(build.directory, partial, dirs_exist_ok=True)
-            partial.rename(checkout)
+            shutil.copytree(build.directory, checkout, dirs_exist_ok=True)
+        self._pristine[commit] = Pristine(checkout)
         return checkout

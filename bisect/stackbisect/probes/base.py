@@ -7,6 +7,7 @@ from typing import Protocol
 
 from stackbisect.config.cell import Cell
 from stackbisect.observation import Observation
+from stackbisect.probes.failure_text import NOTHING_USUAL, Usual
 from stackbisect.process import Completed
 from stackbisect.runtimes.base import Environment, Task
 
@@ -18,6 +19,7 @@ class Target:
     `built` holds the files that the build made, and is readable from the host. `scratch` is
     empty, and is kept after a failure. `gpus` is empty for a run on CPUs. `checkout` is there only
     for probes that ask for it. `nccl_library` is the NCCL that is meant to be loaded.
+    `usual` is what the probe prints when it passes.
     """
 
     cell: Cell
@@ -33,6 +35,7 @@ class Target:
     checkout: Path | None = None
     nccl_library: str | None = None
     on_output: Callable[[str], None] | None = None
+    usual: Usual = NOTHING_USUAL
 
     def run(self, argv: Sequence[str], reads: Sequence[Path] = ()) -> Completed:
         task = Task(

@@ -16,7 +16,8 @@ class ShellCommand:
     traits = Traits(uses_gpus=True, needs_checkout=True)
 
     def observe(self, target: Target) -> Observation:
-        return judge_exit("the command", target.run(["sh", "-c", self.command]))
+        completed = target.run(["sh", "-c", self.command])
+        return judge_exit("the command", completed, usual=target.usual)
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Script:
     traits = Traits(uses_gpus=True)
 
     def observe(self, target: Target) -> Observation:
-        return judge_exit(self.file.name, run_on_ranks(target, self.file))
+        return judge_exit(self.file.name, run_on_ranks(target, self.file), usual=target.usual)
 
 
 class BuildAlone:

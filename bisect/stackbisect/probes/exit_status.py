@@ -2,16 +2,23 @@
 
 import signal
 
+from stackbisect.cache import content_key
 from stackbisect.observation import Observation, Table, Verdict
+from stackbisect.probes.failure_text import NOTHING_USUAL, Usual, find_cause
 from stackbisect.process import Completed
-from stackbisect.search.signature import error_line, normalise
 
 UNTESTABLE = 125
 NOT_STARTED = (126, 127)
 _SHOWN_LINES, _LINES_AFTER_ERROR = 12, 4
+_NAMED_TESTS = 3
 
 
-def judge_exit(subject: str, completed: Completed, failure: Verdict = Verdict.WRONG) -> Observation:
+def judge_exit(
+    subject: str,
+    completed: Completed,
+    failure: Verdict = Verdict.WRONG,
+    usual: Usual = NOTHING_USUAL,
+) -> Observation:
     """`failure` is the verdict for an exit status that is neither a signal nor special."""
     line = completed.command_line
     if completed.timed_out:
@@ -23,24 +30,34 @@ def judge_exit(subject: str, completed: Completed, failure: Verdict = Verdict.WR
         summary = f"{subject} exits with {UNTESTABLE}: untestable"
         return Observation(Verdict.NOT_RUN, summary, command_line=line)
     crashed = _signal_name(completed.status) or completed.status in NOT_STARTED
-    return describe_failure(Verdict.CRASH if crashed else failure, subject, completed)
+    return describe_failure(Verdict.CRASH if crashed else failure, subject, completed, usual)
 
 
-def describe_failure(verdict: Verdict, subject: str, completed: Completed) -> Observation:
+def describe_failure(
+    verdict: Verdict, subject: str, completed: Completed, usual: Usual = NOTHING_USUAL
+) -> Observation:
     killer = _signal_name(completed.status)
     ending = f"is killed by {killer}" if killer else f"exits with {completed.status}"
-    cause = error_line(completed.output)
+    # Before a signal or from a parallel build, the last line is whatever happened to be printed.
+    cause = find_cause(completed.output, usual, last_words_count=verdict is Verdict.WRONG)
+    tests = _name_tests(cause.tests)
     return Observation(
         verdict,
-        f"{subject} {ending}: {cause[:300]}" if cause else f"{subject} {ending}",
-        signature=f"{verdict}: {ending}: {normalise(cause)}".removesuffix(": "),
-        evidence=_output_of(completed, cause),
+        ": ".join(filter(None, [f"{subject} {ending}", tests, cause.line[:300]])),
+        signature=": ".join(filter(None, [verdict, ending, tests, cause.key])),
+        evidence=_output_of(completed, cause.line),
         command_line=completed.command_line,
     )
 
 
 def could_not_start(observation: Observation) -> bool:
     return any(f": exits with {status}" in observation.signature for status in NOT_STARTED)
+
+
+def _name_tests(tests: tuple[str, ...]) -> str:
+    others = tests[_NAMED_TESTS:]
+    more = f" and {len(others)} more ({content_key(others)[:6]})" if others else ""
+    return ", ".join(tests[:_NAMED_TESTS]) + more
 
 
 def _signal_name(status: int) -> str | None:

@@ -38,7 +38,7 @@ class GradientAverage:
         plan.write_text(json.dumps({"targets": targets, **settings}))
         completed = run_on_ranks(target, _SCRIPT, [str(plan)])
         if not completed.ok:
-            return judge_exit("training", completed, Verdict.CRASH)
+            return judge_exit("training", completed, Verdict.CRASH, target.usual)
         observation = _read_and_judge(target.scratch, ranks, "GPU" if target.gpus else "CPU")
         return replace(observation, command_line=completed.command_line)
 

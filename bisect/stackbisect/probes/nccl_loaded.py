@@ -29,7 +29,7 @@ class NcclLoaded:
         argv = [target.environment.contents.python, str(_SCRIPT), str(answer), target.nccl_library]
         completed = target.run(argv, reads=[_SCRIPT.parent])
         if not completed.ok:
-            return judge_exit("importing Horovod", completed, Verdict.CRASH)
+            return judge_exit("importing Horovod", completed, Verdict.CRASH, target.usual)
         observation = _judge(**json.loads(answer.read_text()))
         return replace(observation, command_line=completed.command_line)
 

@@ -21,6 +21,8 @@ from stackbisect.search.model import Conclusion, Find, Outcome
 from stackbisect.sources.repository import CommitInfo
 from stackbisect.wording import count
 
+_MISSING = re.compile(r"No such file|not found|can't open|cannot open|no makefile found", re.I)
+
 
 @dataclass(frozen=True)
 class Bisection:
@@ -84,6 +86,29 @@ class Bisection:
         if self.conclusion is None:
             return self.stopped
         return re.sub(r"\b[0-9a-f]{40,64}\b", lambda id: self.label(id[0]), self.conclusion.reason)
+
+    @property
+    def advice(self) -> str:
+        """What to try next, where the trials suggest that the check is at fault."""
+        if self.conclusion is None or self.outcome in (Outcome.FOUND, Outcome.RANGE):
+            return ""
+        flags = {argument.partition("=")[0] for argument in self.started.arguments}
+        failed = [it.observation for it in self.searched if it.observation.verdict.is_failure]
+        if flags & {"--run", "--build"} and any(_MISSING.search(it.summary) for it in failed):
+            return (
+                "Commands run in a private checkout, which has only that revision's committed "
+                "files: name others by their absolute paths."
+            )
+        if "--metric" in flags and failed:
+            return "--metric reads only runs that exit with 0. Leave it out to find the failure."
+        if {"--metric", "--build"} <= flags and "--rebuild" not in flags:
+            return "If --build installs outside the checkout, add --rebuild."
+        if (
+            "--run" in flags
+            and len({it.signature for it in failed if it.verdict is Verdict.WRONG}) > 1
+        ):
+            return "If some checks fail at both ends, run only those that the good end passes."
+        return ""
 
     @property
     def searched(self) -> list[TrialRan]:

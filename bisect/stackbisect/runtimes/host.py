@@ -4,11 +4,15 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 from stackbisect.cache import content_key
-from stackbisect.config.cell import BaseKind, Cell, Gpu
+from stackbisect.config.cell import BaseKind, Cell, Controller, Gpu
 from stackbisect.host import Host
 from stackbisect.process import Command, run
 from stackbisect.progress import Progress
@@ -39,6 +43,12 @@ class HostRuntime:
             found = self._contents.versions.get(part, "none")
             if wanted and not re.match(rf"{re.escape(wanted)}\b", found):
                 return f"the cell needs {part} {wanted}, and this host has {found}"
+        if cell.gcc not in (Cell.gcc, self._gcc):  # The default is no one's choice.
+            return f"the cell needs GCC {cell.gcc}, and this host has {self._gcc}"
+        if cell.controller is Controller.MPI and not shutil.which("mpirun"):
+            return "the cell needs MPI, and there is no mpirun on PATH"
+        if isinstance(cell.nccl, str):
+            return f"the cell needs NCCL {cell.nccl}, and the host runtime installs nothing"
         return None
 
     def cached(self, cell: Cell) -> Environment | None:
@@ -47,9 +57,18 @@ class HostRuntime:
     def prepare(
         self, cell: Cell, progress: Progress, log: Path, lock: Lock | None = None
     ) -> Environment:
+        if cell.python and cell.gcc != self._gcc:
+            progress.say(f"warning: the host's compiler is used, whose version is {self._gcc}")
+        if missing := _missing(cell.packages.pip, self._contents.lock.pip):
+            progress.say(f"warning: the host runtime installs nothing, and lacks {missing}")
         if lock and set(lock.pip) - set(self._contents.lock.pip):
             progress.say("warning: the host runtime installs nothing, and differs from the lock")
         return LocalEnvironment(self._contents, sealed=False)
+
+    @cached_property
+    def _gcc(self) -> str:
+        asked = run(Command([os.environ.get("CXX", "c++"), "-dumpversion"], 60))
+        return asked.output.strip().partition(".")[0] if asked.ok else "none"
 
     @cached_property
     def _contents(self) -> Contents:
@@ -79,6 +98,12 @@ def host_cell(host: Host) -> Cell:
     cuda_home = _cuda_home() if gpus else None
     cuda = _cuda_version(cuda_home) if cuda_home else None
     return Cell("host", cuda=cuda, gpus=gpus if cuda else ())
+
+
+def _missing(wanted: Sequence[str], pins: Sequence[str]) -> str:
+    have = {canonicalize_name(pin.partition("==")[0]) for pin in pins}
+    names = {canonicalize_name(Requirement(text).name) for text in wanted}
+    return ", ".join(sorted(names - have))
 
 
 def _cuda_home() -> str | None:

@@ -17,7 +17,10 @@ class CondaPackage:
 
 @dataclass(frozen=True)
 class Lock:
-    """`conda` has a list for each layer: `toolchain`, `python` and `nccl`, where present."""
+    """`conda` has a list for each layer: `toolchain`, `python` and `nccl`, where present.
+
+    `asked` holds the values of the cell that it was made for.
+    """
 
     runtime: str
     conda: Mapping[str, tuple[CondaPackage, ...]] = field(default_factory=dict)
@@ -28,3 +31,4 @@ class Lock:
     image: str | None = None
     image_digest: str | None = None
     nccl_commit: str | None = None
+    asked: Mapping[str, str] = field(default_factory=dict)

@@ -23,9 +23,14 @@ _WHY_UNTESTABLE = {
     Status.FAILED: "failed in another way",
     Status.TIMED_OUT: "timed out",
     Status.BUILD_FAILED: "did not build",
-    Status.SKIPPED: "asked to be skipped (exit status 125)",
+    Status.SKIPPED: "was skipped",
     Status.INFRA: "kept hitting infrastructure errors",
 }
+
+
+def _why_untestable(trial: Trial) -> str:
+    """A skipped trial's signature says why, if it has one."""
+    return (trial.status is Status.SKIPPED and trial.signature) or _WHY_UNTESTABLE[trial.status]
 
 
 def counted(count: int, noun: str) -> str:
@@ -41,7 +46,7 @@ def untestable_end(graph: CommitGraph, end: int, last: Trial) -> Conclusion:
     detail = f" ({last.signature})" if failed and last.signature else ""
     return Conclusion(
         Outcome.INCONCLUSIVE,
-        f"The {end_name(graph, end)} cannot be tested: it {_WHY_UNTESTABLE[last.status]}{detail}.",
+        f"The {end_name(graph, end)} cannot be tested: it {_why_untestable(last)}{detail}.",
         adjacent_failures=(Failure(last.signature, last.commit),) if failed else (),
     )
 
@@ -91,7 +96,8 @@ def predates_range(graph: CommitGraph, node: int, does: str) -> Conclusion:
     return Conclusion(
         Outcome.INCONCLUSIVE,
         f"{commit}, an ancestor of the old end {old}, already {does}, and a branch that starts "
-        "there is merged into the range; --first-parent looks for the merge.",
+        "there is merged into the range; to find the merge, use --first-parent with an old end "
+        "on the line of first parents.",
     )
 
 
@@ -99,7 +105,7 @@ def hidden(graph: CommitGraph, ledger: Ledger, suspects: Mask, blockers: Mask) -
     """The culprit is among `suspects`, and the untestable `blockers` are in the way."""
     candidates = graph.names(np.flatnonzero(suspects & graph.in_range))
     last = [ledger.at(node)[-1] for node in np.flatnonzero(blockers).tolist()]
-    causes = Counter(_WHY_UNTESTABLE[trial.status] for trial in last)
+    causes = Counter(map(_why_untestable, last))
     why = ", ".join(f"{counted(count, 'commit')} {cause}" for cause, count in causes.items())
     untried = sum(not ledger.at(graph.node[commit]) for commit in candidates)
     if untried:

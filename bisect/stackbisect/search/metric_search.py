@@ -23,6 +23,7 @@ from stackbisect.search.metric_window import (
 from stackbisect.search.model import Conclusion, Culprit, Options, Outcome, Status, Step, Trial
 from stackbisect.search.pairs import Pairs
 from stackbisect.search.partition import Partition
+from stackbisect.search.robust import Estimate
 from stackbisect.search.testability import Testability
 
 # Intervals are looked at after every pair, so each look gets only part of the allowed doubt.
@@ -134,7 +135,7 @@ class MetricSearch:
                 if all(node != pinned.node for pinned in self._pinned):
                     self._pinned.append(finding)
                 for parent in self._graph.parents(node)[:1]:
-                    if self._falls_short(parent, node, window.low, window.high):
+                    if self._leaves_some(parent, node, window.low, window.high):
                         self._open((window.low, parent), (node, window.high))
 
     def _open(self, *ends: tuple[int, int]) -> None:
@@ -145,24 +146,24 @@ class MetricSearch:
         windows = (Window(self._bench, low, high, smallest) for low, high in reversed(ends))
         self._windows += [window for window in windows if window.suspects.any()]
 
-    def _falls_short(self, parent: int, node: int, low: int, high: int) -> bool:
-        """Whether the node's own step is clearly less than the change from `low` to `high`."""
+    def _leaves_some(self, parent: int, node: int, low: int, high: int) -> bool:
+        """Whether the node's own step is clearly not the change from `low` to `high`."""
         step, whole = self._pairs.rise(parent, node), self._pairs.rise(low, high)
-        missing = abs(whole.mean) - abs(step.mean)
+        missing = abs(whole.mean - step.mean)
         margin = math.hypot(step.margin(self._bench.doubt), whole.margin(self._bench.doubt))
         return missing > max(margin, SMALLEST_SHARE * abs(whole.mean))
 
     def _conclude(self) -> Conclusion:
         graph = self._graph
-        culprits = [pinned for pinned in self._pinned if graph.in_range[pinned.node]]
-        if culprits:
-            return self._found(sorted(culprits, key=lambda pinned: pinned.node))
-        if self._pinned:
-            node = self._pinned[0].node
+        lasting = self._lasting()
+        if culprits := [pinned for pinned in lasting if graph.in_range[pinned.node]]:
+            return self._found(culprits)
+        if lasting:
+            node = lasting[0].node
             conclusion = conclusions.predates_range(graph, node, "measures like the new end")
         elif len(self._unpinned) == 1 and (part := self._unpinned[0]).blockers.any():
             conclusion = conclusions.hidden(graph, self._bench.ledger, part.suspects, part.blockers)
-        elif self._unpinned or self._splits:
+        elif self._unpinned or self._splits or self._pinned:
             return self._gradual()
         else:
             conclusion = Conclusion(
@@ -172,10 +173,29 @@ class MetricSearch:
             )
         return self._with_change(conclusion, spread=False)
 
+    def _lasting(self) -> list[Pinned]:
+        """The steps that go the way of the whole change and were not undone by a later one."""
+        graph, doubt = self._graph, self._bench.doubt
+        direction = math.copysign(1, self._pairs.rise(graph.old, graph.new).mean)
+        kept: list[tuple[Pinned, Estimate]] = []
+        for pinned in sorted(self._pinned, key=lambda pinned: pinned.node):
+            step = self._pairs.rise(self._parent(pinned.node), pinned.node, direction)
+            if step.mean > 0:
+                kept.append((pinned, step))
+            elif kept:
+                nearest = min(kept, key=lambda each: abs(each[1].mean + step.mean))
+                margin = math.hypot(step.margin(doubt), nearest[1].margin(doubt))
+                if abs(nearest[1].mean + step.mean) <= max(margin, -SMALLEST_SHARE * step.mean):
+                    kept.remove(nearest)
+        return [pinned for pinned, _ in kept]
+
+    def _parent(self, node: int) -> int:
+        return (self._graph.parents(node) or (self._graph.old,))[0]
+
     def _found(self, pinned: list[Pinned]) -> Conclusion:
         graph = self._graph
-        steps = [(graph.parents(p.node) or (graph.old,))[0] for p in pinned]
-        spread = len(pinned) + len(self._unpinned) > 1 or self._falls_short(
+        steps = [self._parent(p.node) for p in pinned]
+        spread = len(pinned) + len(self._unpinned) > 1 or self._leaves_some(
             steps[0], pinned[0].node, graph.old, graph.new
         )
         parts = ", and ".join(

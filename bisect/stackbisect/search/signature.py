@@ -1,7 +1,7 @@
 """Finding the line of output that says what went wrong, and dropping what varies between runs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 # Lines are cut again once normalised, so that where the first cut fell makes no difference.
 _LONGEST_LINE = 2000
@@ -49,12 +49,14 @@ _REPLACEMENTS = tuple(
         (r"(?<![\w.:/>-])/(?:[\w.+@=~-]*/)+", ".../"),
         (r"\btmp[._-]?(?=[a-z_]*\d)\w{6,}|\btmp\w{8}\b", "<tmp>"),
         (r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", "<id>"),
+        (r"[\w.]+-\d+-g[0-9a-f]{7,}\b(?:-dirty)?", "<id>"),  # git describe
         (r"\b0x[0-9a-f]{5,}\b|(?<=\+)0x[0-9a-f]+\b", "<address>"),
         (r"\b(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{7,}\b", "<id>"),
         (r"\[?\b\d{1,3}(?:\.\d{1,3}){3}\b\]?(?::\d+)?|\blocalhost:\d+", "<host>"),
         (r"(\.[a-z][\w+]*|\bmakefile|\.txt)(?:(?::\d+)+|\(\d+(?:,\d+)?\))", r"\1"),
         (r"(\bline \d+:) +\d+ ", r"\1 "),  # bash puts the PID here when it reports a signal
         (rf"\b({_COUNTERS})([ =:#(]+)\d+\b(?!\.\d)", r"\1\2<n>"),
+        (r"(?<![\w./])\d+(?= ?(?:/|of |out of ) ?\d+(?![\w/]))", "<n>"),  # 22 of 64 differ
         (r"\b(cuda|gpu):\d+", r"\1:<n>"),
         (rf"(?<![\w.])-?\d+(?:[.,]\d+)*(?:e[+-]?\d+)? ?{_UNITS}(?!\w)", "<n>"),
         (r"(?<![\w.])-?\d+(?:\.\d+(?:e[+-]?\d+)?|e[+-]?\d+)(?!\w|\.\d)", "<n>"),
@@ -100,16 +102,16 @@ _HARMLESS = re.compile(
 def normalise(text: str) -> str:
     """The text without addresses, PIDs, times, directories, line numbers or measured values."""
     lines = []
-    for line in _bare_lines(text):
+    for line in bare_lines(text):
         for pattern, replacement in _REPLACEMENTS:
             line = pattern.sub(replacement, line)
         lines.append(line.strip()[:_LONGEST_NORMALISED_LINE])
     return " ".join(lines)
 
 
-def error_line(output: str) -> str:
+def error_line(output: str, is_harmless: Callable[[str], bool] = lambda _: False) -> str:
     """The most telling error line of the output, or "" if no line looks like an error."""
-    indented = _bare_lines(output)
+    indented = bare_lines(output)
     lines = [line.strip() for line in indented]
     echo = None
     for kind in _KINDS:
@@ -119,13 +121,16 @@ def error_line(output: str) -> str:
         if kind in _VAGUE_KINDS:
             found = [index for index in found if not _HARMLESS.search(lines[index])]
         for index in found:
+            if is_harmless(lines[index]):
+                continue
             if not _ECHOES.search(lines[index]):
                 return _with_context(lines, index)
             echo = echo or lines[index]
     return echo or ""
 
 
-def _bare_lines(text: str) -> list[str]:
+def bare_lines(text: str) -> list[str]:
+    """The lines that are not blank, without colours or what launchers put in front."""
     lines = (_PREFIXES.sub("", _ANSI.sub("", line[:_LONGEST_LINE])) for line in text.splitlines())
     return [line for line in lines if line.strip()]
 

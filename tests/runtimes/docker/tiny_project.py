@@ -22,6 +22,7 @@ set = { JOBS = "-j${STACKBISECT_JOBS}", NCCL = "${STACKBISECT_NCCL_HOME}" }
 [[fixups]]
 name = "spelling"
 reason = "It is misspelt."
+when = { python = ">=3" }
 files = ["build.sh"]
 find = "helo"
 replace = "hello"

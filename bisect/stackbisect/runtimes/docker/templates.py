@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from stackbisect.cache import content_key
-from stackbisect.errors import UsageError
+from stackbisect.errors import UsageError, suggest
 from stackbisect.resources import shipped
 
 _OF_REVISIONS_ONLY = ("revision.j2", "build-part.sh.j2")
@@ -31,6 +31,8 @@ class Templates:
             keep_trailing_newline=True,
         )
         self._jinja.filters["quoted"] = quoted
+        if overrides:
+            self._check(overrides)
 
     @cached_property
     def setup_files(self) -> dict[str, bytes]:
@@ -56,9 +58,22 @@ class Templates:
         except (jinja2.TemplateError, UnicodeDecodeError, TypeError) as error:
             problem = str(error)
         raise UsageError(
-            f"{name} cannot be rendered: {problem.rstrip('.')}.",
+            f"{name}, or a template that it includes, cannot be rendered: {problem.rstrip('.')}.",
             f"Correct the template. It can use: {', '.join(values)}.",
         )
+
+    def _check(self, overrides: Path) -> None:
+        """Before anything is built: a misnamed template would be silently left out."""
+        known = [path.name for path in shipped("dockerfiles").glob("*.j2")]
+        texts = {path.name: path.read_text(errors="replace") for path in overrides.glob("*.j2")}
+        for name, text in texts.items():
+            if name not in known and not any(name in other for other in texts.values()):
+                raise UsageError(f"No template includes {overrides / name}.", suggest(name, known))
+            try:
+                self._jinja.parse(text)
+            except jinja2.TemplateSyntaxError as error:
+                cause = f"{overrides / name}, line {error.lineno}: {error.message}"
+                raise UsageError(f"{cause.rstrip('.')}.", "Correct the template.") from error
 
     def _read(self, *patterns: str) -> dict[str, bytes]:
         return {

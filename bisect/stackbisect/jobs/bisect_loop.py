@@ -1,0 +1,94 @@
+"""Drives the search: asks it what to try, tries that, and tells it what came of it."""
+
+import time
+from dataclasses import replace
+
+from stackbisect.jobs.bisect_ends import Ends
+from stackbisect.jobs.bisect_isolation import Isolation
+from stackbisect.jobs.bisect_trials import Trials
+from stackbisect.jobs.setup import Setup
+from stackbisect.observation import Verdict
+from stackbisect.search.engine import Search
+from stackbisect.search.model import Conclusion, History, Options, Outcome, Step
+from stackbisect.wording import count
+
+_CACHE_LOOKUPS = 256  # Each costs a call to git, which would add up on a long history.
+_BUILD_TRIES_WHEN_SOUGHT = 2  # Builds can be flaky too.
+
+
+class SearchLoop:
+    def __init__(
+        self, setup: Setup, trials: Trials, ends: Ends, history: History, options: Options
+    ) -> None:
+        self._setup, self._trials, self._ends, self._history = setup, trials, ends, history
+        self._first = [trials.meaning(trial) for trial in (ends.passing, ends.failing)]
+        trials.timed |= all(trial.metric is not None for trial in self._first)
+        self._options = replace(options, by_metric=trials.timed)
+        seeks_build = ends.failing.observation.verdict is Verdict.BUILD_FAILED
+        self._build_tries = _BUILD_TRIES_WHEN_SOUGHT if seeks_build else 1
+        self._later_runs = 0
+        self._heading = ""
+        self._search = self._start()
+        self._isolation: Isolation | None = None
+        if setup.build_command and not (seeks_build or trials.timed or trials.bench.rebuilds):
+            self._isolation = Isolation(ends.passing.commit, options)
+            for trial in self._first:
+                self._isolation.record(trial, last_built=trial.commit)
+
+    def conclude(self) -> Conclusion:
+        bench = self._trials.bench
+        while True:
+            decision = self._search.decide(time.monotonic() - self._setup.started)
+            if isinstance(decision, Step):
+                self._announce(decision)
+            elif not (self._isolation and self._isolation.unproven and _names_commits(decision)):
+                return decision
+            if self._isolation and self._isolation.wants_a_run(bench.last_built):
+                self._try((self._isolation.passing_end,))
+            elif isinstance(decision, Step):
+                self._try(decision.commits)
+            else:  # The check is still owed, and needs a failing revision to be the last built.
+                bench.forget(self._ends.failing.commit)
+                self._try((self._ends.failing.commit,))
+                if self._isolation and not self._isolation.wants_a_run(bench.last_built):
+                    self._start_over()
+
+    def _try(self, commits: tuple[str, ...]) -> None:
+        for ran in self._trials.run(self._ends.probe, commits, self._build_tries):
+            self._later_runs += 1
+            self._search.record(trial := self._trials.meaning(ran))
+            if self._isolation:
+                self._isolation.record(trial, self._trials.bench.last_built)
+        if self._isolation and self._isolation.broken:
+            self._start_over()
+
+    def _start(self) -> Search:
+        commits, options = self._history.parents, self._options
+        asked = commits if len(commits) <= _CACHE_LOOKUPS else ()
+        budget = options.max_runs and max(options.max_runs - self._later_runs, 1)
+        options = replace(options, jobs=self._trials.jobs, max_runs=budget)
+        search = Search(self._history, options, filter(self._trials.bench.builder.is_built, asked))
+        for trial in self._first:
+            search.record(trial)
+        return search
+
+    def _start_over(self) -> None:
+        """Only the first run of each end is known to have tested its own build."""
+        self._setup.progress.say(
+            "one revision's --build may replace another's, as `pip install .` does: "
+            "starting over with --rebuild"
+        )
+        self._trials.bench.rebuilds = True
+        self._isolation = None
+        self._search = self._start()
+
+    def _announce(self, step: Step) -> None:
+        self._setup.progress.expect(self._trials.seconds_left(step))
+        heading = f"{step.purpose} ({count(step.suspects_left, 'suspect')} left)"
+        if heading != self._heading:
+            self._setup.progress.say(heading)
+        self._heading = heading
+
+
+def _names_commits(conclusion: Conclusion) -> bool:
+    return conclusion.outcome in (Outcome.FOUND, Outcome.RANGE)

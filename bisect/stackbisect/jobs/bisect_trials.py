@@ -1,0 +1,72 @@
+"""Runs a bisection's batches of trials, prints each, and remembers what they cost."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from stackbisect.jobs.bisect_reading import Patterns
+from stackbisect.jobs.parallel import in_parallel
+from stackbisect.jobs.setup import Setup
+from stackbisect.jobs.workbench import Workbench
+from stackbisect.observation import Device
+from stackbisect.probes.base import Probe
+from stackbisect.probes.ranks import DEFAULT_RANKS
+from stackbisect.record.events import TrialRan
+from stackbisect.search.model import Options, Step, Trial
+
+
+class Trials:
+    def __init__(
+        self, setup: Setup, bench: Workbench, options: Options, patterns: Patterns
+    ) -> None:
+        self._progress, self.bench, self._patterns = setup.progress, bench, patterns
+        enough_gpus = len(bench.gpus.uuids) >= (setup.ranks or DEFAULT_RANKS)
+        self._device = Device.GPU if enough_gpus else Device.CPU
+        self._any_gpu = Device.GPU if bench.gpus.uuids else Device.CPU
+        self._jobs = options.jobs
+        self._charged: set[str] = set()
+        self._shown: set[str] = set()
+        self._build_seconds: list[float] = []
+        self._run_seconds: list[float] = []
+        self.timed = options.by_metric
+
+    @property
+    def jobs(self) -> int:
+        return 1 if self.bench.rebuilds else self._jobs
+
+    def build(self, commits: Sequence[str], tries: int) -> None:
+        in_parallel(lambda commit: self.bench.build(commit, tries), commits, self.jobs)
+
+    def run(self, probe: Probe, commits: Sequence[str], build_tries: int) -> list[TrialRan]:
+        device = self._any_gpu if probe.traits.needs_checkout else self._device
+
+        def one(commit: str) -> TrialRan:
+            trial = self.bench.trial(commit, probe, device, self._patterns.read, build_tries)
+            self._show(trial)
+            return trial
+
+        if self.timed:  # Nothing else may use the machine while something is timed.
+            self.build(commits, build_tries)
+        return in_parallel(one, commits, 1 if self.timed else self.jobs)
+
+    def meaning(self, trial: TrialRan) -> Trial:
+        """A revision's build is charged to its first trial."""
+        build = None if trial.commit in self._charged else self.bench.built(trial.commit)
+        meant = self._patterns.meaning(trial, build)
+        if build:
+            self._charged.add(trial.commit)
+        if meant.build_seconds is not None:
+            self._build_seconds.append(meant.build_seconds)
+        self._run_seconds.append(meant.run_seconds)
+        return meant
+
+    def seconds_left(self, step: Step) -> float:
+        # The first build filled the compiler cache, so the latest ones are the better guide.
+        build = median(self._build_seconds[1:][-3:] or self._build_seconds or [0])
+        builds = step.runs_left if self.bench.rebuilds else step.builds_left
+        return (builds * build + step.runs_left * median(self._run_seconds)) / self.jobs
+
+    def _show(self, trial: TrialRan) -> None:
+        heading = f"  {trial.label}  {trial.probe}: {trial.observation.verdict}"
+        line = f"{heading}: {trial.observation.summary}"
+        self._progress.say(f"{heading} again" if line in self._shown else line)
+        self._shown.add(line)

@@ -1,0 +1,66 @@
+"""What a failing run says went wrong, read against what a passing run prints anyway."""
+
+import re
+from dataclasses import dataclass
+
+from stackbisect.search.signature import bare_lines, error_line, normalise
+
+_COMPARED_LINES = 2000
+_WORD_WITH_DIGIT = re.compile(r"\S*(?:\d|<(?:n|id|tmp|time|host|address)>)\S*")
+_FAILED_TEST = re.compile(
+    r"""^(?:(?:FAIL|ERROR):\ (\w+)\ \([\w.]+\)          # unittest
+          | (?:FAILED|ERROR)\ (\S+\.py(?:::[^\s[]+)?)   # pytest
+          | \s*---\ FAIL:\ (\S+)                        # Go
+          | \[\ \ FAILED\ \ \]\ (\S+\.[^\s,]+)          # GoogleTest
+          | \s*\d+\ -\ (\S+)\ \((?:Failed|SEGFAULT|Subprocess\ aborted)\)  # CTest
+          | test\ (\S+)\ \.\.\.\ FAILED                 # Cargo
+        )""",
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class Usual:
+    """The normalised lines of a run that passed."""
+
+    lines: frozenset[str] = frozenset()
+
+    @staticmethod
+    def of(output: str) -> "Usual":
+        lines = bare_lines(output)
+        both_ends = {*lines[:_COMPARED_LINES], *lines[-_COMPARED_LINES:]}
+        return Usual(frozenset(map(normalise, both_ends)))
+
+
+NOTHING_USUAL = Usual()
+
+
+@dataclass(frozen=True)
+class Cause:
+    """`line` is as it was printed. `key` is what stays the same from run to run."""
+
+    line: str = ""
+    key: str = ""
+    tests: tuple[str, ...] = ()
+
+
+def find_cause(output: str, usual: Usual, last_words_count: bool) -> Cause:
+    """With `last_words_count`, output that has no error line is known by its last new line."""
+    lines = bare_lines(output)
+    found = filter(None, map(_FAILED_TEST.match, lines))
+    tests = tuple(sorted({match[match.lastindex or 0] for match in found}))
+    if line := error_line(output, lambda line: normalise(line) in usual.lines):
+        return Cause(line, normalise(line), tests)
+    if last_words_count and not tests:
+        # A line that starts as one of a passing run does, such as "testing COMMIT", is no news.
+        openings = {_skeleton(line).partition(" ")[0] for line in usual.lines}
+        for line in reversed(lines[-_COMPARED_LINES:]):
+            key = _skeleton(normalise(line))
+            if key.partition(" ")[0] not in openings and key.strip("# "):
+                return Cause(line.strip(), key)
+    return Cause(tests=tests)
+
+
+def _skeleton(line: str) -> str:
+    """Nothing marks such a line as an error, so any number in it may be a mere detail."""
+    return _WORD_WITH_DIGIT.sub("#", line)
