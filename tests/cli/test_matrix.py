@@ -141,7 +141,8 @@ def test_the_default_matrix_runs_under_conda_and_replays_its_lock(adder):
 
     assert (ran.code, list(verdicts(ran).values())) == (0, [["pass", "not-run"], ["pass"]])
     on_gpu = ran.result["cells"][0]["checks"][1]
-    assert (on_gpu["device"], on_gpu["summary"]) == ("gpu", "this host has no GPU")
+    assert on_gpu["device"] == "gpu"
+    assert on_gpu["summary"].startswith("this host has no GPU; on any host, the torch 1.10.2 wheel")
     assert stackbisect(*common, "--list").text.count("conda, cached") == 2
 
     lock = json.loads((ran.out / "lock.json").read_text())

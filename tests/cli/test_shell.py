@@ -61,10 +61,10 @@ def test_sigterm_removes_the_container(flags, on_docker, tmp_path):
     with subprocess.Popen(
         argv, cwd=tmp_path, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
     ) as shell:
-        assert shell.stdout.readline() == b"hello from v1\n"
-        assert on_docker.client.api.containers(filters=mine)
+        greeting = shell.stdout.readline()
+        made = on_docker.client.api.containers(all=True, filters=mine)
         shell.terminate()
-    assert shell.returncode == 130
+    assert (greeting, len(made), shell.returncode) == (b"hello from v1\n", 1, 130)
     assert not on_docker.client.api.containers(all=True, filters=mine)
 
 

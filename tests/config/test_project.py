@@ -47,6 +47,12 @@ def test_shipped_projects_name_probes_that_exist(name):
     assert set() < set(load_project(name).probes) <= set(PROBES)
 
 
+@pytest.mark.parametrize(("gcc", "holds"), [("12", False), ("13", True)])
+def test_a_known_compiler_must_be_in_range(gcc, holds):
+    condition = Condition.model_validate({"gcc": ">=13"})
+    assert condition.holds(Facts({"gcc": gcc}, Controller.GLOO)) is holds
+
+
 def test_a_relative_repository_starts_at_the_file(tmp_path):
     (tmp_path / "toy.toml").write_text('name = "toy"\nrepository = "../code"')
     assert load_project(str(tmp_path / "toy.toml")).repository == str(tmp_path.parent / "code")
@@ -60,6 +66,7 @@ def test_a_relative_repository_starts_at_the_file(tmp_path):
         ({"torch": "<2.9"}, False),
         ({"cuda": False, "controller": "gloo"}, True),
         ({"cuda": "<99"}, False),
+        ({"gcc": ">=13"}, True),
         ({"torch": True, "toolchain": "conda-forge"}, False),
     ],
 )

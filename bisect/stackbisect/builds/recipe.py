@@ -59,6 +59,7 @@ def plan_recipe(
 
 def _versions(cell: Cell, contents: Contents) -> dict[str, str]:
     """A CPU cell stays one on a host or in an image that has CUDA."""
-    return {
-        name: version for name, version in contents.versions.items() if name != "cuda" or cell.cuda
-    }
+    versions = {name: it for name, it in contents.versions.items() if name != "cuda" or cell.cuda}
+    if contents.lock.conda:  # Otherwise the compiler came with the host or the user's image.
+        versions["gcc"] = cell.gcc
+    return versions

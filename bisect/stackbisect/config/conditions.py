@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import PlainSerializer, PlainValidator
 
-from stackbisect.config.cell import Cell, Controller
+from stackbisect.config.cell import BaseKind, Cell, Controller
 from stackbisect.config.toml_file import Section, invalid
 
 
@@ -36,6 +36,7 @@ class Facts:
 
 def planned_facts(cell: Cell) -> Facts:
     versions = {"python": cell.python, "torch": cell.torch, "cuda": cell.cuda}
+    versions["gcc"] = cell.gcc if cell.python and cell.base.kind is not BaseKind.OWN else None
     return Facts({name: value for name, value in versions.items() if value}, cell.controller)
 
 
@@ -43,6 +44,7 @@ class Condition(Section):
     python: Requirement | None = None
     torch: Requirement | None = None
     cuda: Requirement | None = None
+    gcc: Requirement | None = None
     controller: Controller | None = None
     toolchain: Literal["conda-forge", "system"] | None = None
 
@@ -50,6 +52,8 @@ class Condition(Section):
         wanted = {"python": self.python, "torch": self.torch, "cuda": self.cuda}
         return (
             all(_meets(facts.versions.get(name), need) for name, need in wanted.items())
+            # An image's or a host's own compiler may be any.
+            and ("gcc" not in facts.versions or _meets(facts.versions["gcc"], self.gcc))
             and self.controller in (None, facts.controller)
             and self.toolchain in (None, facts.toolchain)
         )

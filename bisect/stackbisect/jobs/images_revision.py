@@ -7,7 +7,7 @@ from pathlib import Path
 from stackbisect.builds.fixups import apply_changes
 from stackbisect.builds.recipe import plan_recipe
 from stackbisect.cache import content_key, remove_tree, work_directory
-from stackbisect.config.cell import Cell, NcclSource
+from stackbisect.config.cell import BaseKind, Cell, NcclSource
 from stackbisect.config.project import Project, load_project
 from stackbisect.errors import UsageError
 from stackbisect.jobs.errand import require_build
@@ -61,6 +61,11 @@ class RevisionImages:
         cell = replace(cell_with_packages(self._setup.project, cell), env=_public_variables(cell))
         environment = self._docker.context(cell, log, self._setup.locks.get(cell.id))
         contents = planned_contents(cell, environment)
+        if cell.base.kind is BaseKind.OWN and environment.base.observed is None:
+            self._setup.progress.say(
+                f"warning: {cell.base.image} is not here, so fix-ups and variables are chosen by "
+                f"the versions that {cell.id} names"
+            )
         parts: list[Part] = []
         for pin in self._pins(cell):
             nccl_homes = [part.home for part in parts if part.nccl_library]

@@ -34,11 +34,11 @@ def list_cells(
     answers: dict[object, Readiness] = {}
     listed = []
     for cell in cells:
-        facts = (cell.python, cell.torch, cell.cuda, cell.controller)
+        facts = (cell.python, cell.torch, cell.cuda, cell.controller, cell.gcc, cell.base.kind)
         if facts not in needs:
             needs[facts] = cell_with_packages(project, replace(cell, packages=Packages())).packages
         # Cells that differ only in GPU, driver or variables have one environment.
-        environment = (facts, cell.nccl, cell.gcc, cell.base, cell.packages)
+        environment = (facts, cell.nccl, cell.base, cell.packages)
         if environment not in answers:
             whole = replace(cell, packages=needs[facts] + cell.packages)
             answers[environment] = _readiness(whole, runtimes)

@@ -22,10 +22,17 @@ set = { JOBS = "-j${STACKBISECT_JOBS}", NCCL = "${STACKBISECT_NCCL_HOME}" }
 [[fixups]]
 name = "spelling"
 reason = "It is misspelt."
-when = { python = ">=3" }
 files = ["build.sh"]
 find = "helo"
 replace = "hello"
+
+[[fixups]]
+name = "ancient"
+reason = "It applies to no cell."
+when = { python = "<3" }
+files = ["build.sh"]
+find = "echo"
+replace = "print"
 """
 _BUILD = """set -eu
 case $JOBS in -j[1-9]*) ;; *) exit 9 ;; esac
