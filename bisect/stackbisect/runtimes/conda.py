@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from packaging.version import Version
-
 from stackbisect.cache import cache_directory, content_key, fill_once, is_complete
+from stackbisect.config import versions
 from stackbisect.config.cell import BaseKind, Cell
 from stackbisect.errors import InfraError
 from stackbisect.process import Command, run
@@ -16,24 +15,36 @@ from stackbisect.runtimes.base import Environment
 from stackbisect.runtimes.layout import assembly_script, stack_contents
 from stackbisect.runtimes.local import LocalEnvironment
 from stackbisect.runtimes.lock import Lock
-from stackbisect.runtimes.resolve import resolve, resolved_before, wanted_by
+from stackbisect.runtimes.resolve import (
+    name_of,
+    resolve,
+    resolved_before,
+    resolved_names,
+    wanted_by,
+)
 from stackbisect.runtimes.specs import OLDEST_CONDA_CUDA
 
 
 class CondaRuntime:
     name = "conda"
 
+    def __init__(self) -> None:
+        self._resolved: set[str] | None = None
+
     def why_unusable(self, cell: Cell) -> str | None:
         if cell.base.kind is BaseKind.OWN:
             return f"the cell is the image {cell.base.image}, which needs Docker"
-        if cell.cuda and Version(cell.cuda) < OLDEST_CONDA_CUDA:
+        if cell.cuda and versions.parts(cell.cuda)[0] < OLDEST_CONDA_CUDA.major:
             return f"conda-forge has no compiler for CUDA {cell.cuda}; it needs Docker"
         if cell.packages.apt:
             return "the cell adds apt packages, which needs Docker"
         return None
 
     def cached(self, cell: Cell) -> Environment | None:
-        lock = resolved_before(wanted_by(cell))
+        if self._resolved is None:
+            self._resolved = resolved_names()
+        wanted = wanted_by(cell)
+        lock = resolved_before(wanted) if name_of(wanted) in self._resolved else None
         if lock and all(map(is_complete, [_root(lock), *_layers(lock).values()])):
             return _environment(lock)
         return None
@@ -44,6 +55,7 @@ class CondaRuntime:
         if lock is None:
             with progress.activity(f"resolving the packages of {cell.id}"):
                 lock = resolve(wanted_by(cell), log)
+            self._resolved = None
         lock = replace(Lock(self.name), conda=lock.conda, pip=lock.pip)
         for name, prefix in _layers(lock).items():
             if not is_complete(prefix):

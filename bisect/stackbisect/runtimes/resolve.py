@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from packaging.version import Version
@@ -29,20 +30,27 @@ class Wanted:
 
 def wanted_by(cell: Cell, glibc: str | None = None) -> Wanted:
     """`glibc` is that of the system the packages will run on; by default, this host's."""
-    glibc = glibc or platform.libc_ver()[1] or _NEWEST_GLIBC
-    usable = _NEWEST_GLIBC if Version(glibc) >= Version(_NEWEST_GLIBC) else "2.17"
-    return Wanted(conda_specs(cell), pip_specs(cell), usable)
+    return Wanted(conda_specs(cell), pip_specs(cell), _usable_glibc(glibc))
+
+
+def resolved_names() -> set[str]:
+    """To ask about thousands of cells without touching the disk for each."""
+    return {file.name for file in cache_directory("locks").glob("*.json")}
+
+
+def name_of(wanted: Wanted) -> str:
+    return f"{content_key(vars(wanted), platform.machine())}.json"
 
 
 def resolved_before(wanted: Wanted) -> Lock | None:
     try:
-        return _LOCK.validate_json(_entry(vars(wanted)).read_bytes())
+        return _LOCK.validate_json(_entry(wanted).read_bytes())
     except (OSError, ValidationError):
         return None
 
 
 def resolve(wanted: Wanted, log: Path) -> Lock:
-    entry = _entry(vars(wanted))
+    entry = _entry(wanted)
     with locked(entry):
         if lock := resolved_before(wanted):
             return lock
@@ -72,5 +80,11 @@ def version_of(name: str, packages: Sequence[CondaPackage]) -> str | None:
     return next((package.version for package in packages if package.name == name), None)
 
 
-def _entry(question: object) -> Path:
-    return cache_directory("locks") / f"{content_key(question, platform.machine())}.json"
+@cache
+def _usable_glibc(glibc: str | None) -> str:
+    glibc = glibc or platform.libc_ver()[1] or _NEWEST_GLIBC
+    return _NEWEST_GLIBC if Version(glibc) >= Version(_NEWEST_GLIBC) else "2.17"
+
+
+def _entry(wanted: Wanted) -> Path:
+    return cache_directory("locks") / name_of(wanted)

@@ -4,6 +4,7 @@ import platform
 
 from packaging.version import Version
 
+from stackbisect.config import versions
 from stackbisect.config.cell import Cell, Controller, NcclSource
 
 # torch's headers include those of cuBLAS, cuSPARSE and cuSOLVER.
@@ -37,13 +38,13 @@ def conda_specs(cell: Cell) -> dict[str, tuple[str, ...]]:
 def pip_specs(cell: Cell) -> tuple[str, ...]:
     if not cell.torch:
         return cell.packages.pip
-    newest_patch = ".*" if len(Version(cell.torch).release) < 3 else ""
+    newest_patch = ".*" if len(versions.parts(cell.torch)) < 3 else ""
     return (f"torch=={cell.torch}{newest_patch}", *cell.packages.pip)
 
 
 def _toolchain(cell: Cell) -> tuple[str, ...]:
     # An old sysroot has kernel headers that old Gloo compiles against. CUDA 13 needs glibc 2.28.
-    glibc = "2.28" if cell.cuda and Version(cell.cuda).major >= 13 else "2.17"
+    glibc = "2.28" if cell.cuda and versions.parts(cell.cuda)[0] >= 13 else "2.17"
     subdir = conda_platform()
     specs = [f"gxx_{subdir}={cell.gcc}", f"sysroot_{subdir}={glibc}", "cmake<4", "make", "ccache"]
     if cell.cuda:

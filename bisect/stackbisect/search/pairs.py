@@ -8,6 +8,9 @@ from stackbisect.search.arrays import Floats, Ints, Mask
 from stackbisect.search.model import MetricChange
 from stackbisect.search.robust import Estimate, estimate
 
+# Sampling stops once the interval looks narrow, so one drawn at 5% would miss about 7% of the time.
+_STATED = 0.025
+
 
 class Pairs:
     """Consecutive measurements of two different nodes. No measurement is in two pairs.
@@ -63,7 +66,7 @@ class Pairs:
         rise = self.rise(low, high)
         if math.isinf(rise.error) or not (before := self.level(low)):
             return None
-        rises = (rise.mean - rise.margin(), rise.mean, rise.mean + rise.margin())
+        rises = (rise.mean - rise.margin(_STATED), rise.mean, rise.mean + rise.margin(_STATED))
         ratios = sorted(math.exp(r) if self._logarithmic else 1 + r / before for r in rises)
         return MetricChange(before, before * ratios[1], ratios[1], ratios[0], ratios[2])
 
@@ -74,4 +77,4 @@ class Pairs:
                 f"(95% interval {change.ratio_low - 1:+.1%} to {change.ratio_high - 1:+.1%})"
             )
         rise = self.rise(low, high)
-        return f"{rise.mean:+.4g} (95% interval ±{rise.margin():.2g})"
+        return f"{rise.mean:+.4g} (95% interval ±{rise.margin(_STATED):.2g})"

@@ -20,7 +20,7 @@ class Estimate:
     error: float
     count: int
 
-    def margin(self, doubt: float = 0.05) -> float:
+    def margin(self, doubt: float) -> float:
         """Half the width of the interval that misses the true mean with this chance."""
         if math.isinf(self.error):
             return math.inf
