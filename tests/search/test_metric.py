@@ -128,4 +128,4 @@ def test_quantiles_match_the_t_table(chance, freedom, tabled):
 
 def test_the_95_percent_interval_holds_the_mean_that_often():
     estimates = map(estimate, np.random.default_rng(0).normal(size=(2000, 20)))
-    assert 0.93 < np.mean([abs(found.mean) < found.margin() for found in estimates]) < 0.97
+    assert 0.93 < np.mean([abs(found.mean) < found.margin(0.05) for found in estimates]) < 0.97
