@@ -1,6 +1,6 @@
 """A real Docker daemon for tests, with a base image that needs no registry.
 
-The daemon is private and ends with the session. To keep images between sessions, start one
+The daemon is private and ends with the tests. To keep images between runs, start one
 yourself and name it in STACKBISECT_TEST_DOCKER_HOST.
 """
 

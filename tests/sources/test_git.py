@@ -81,6 +81,15 @@ def test_a_submodule_that_cannot_be_had_is_not_left_empty(nested, tmp_path):
         source.check_out(source.resolve("HEAD"), tmp_path / "checkout")
 
 
+def test_a_submodule_commit_that_was_never_pushed_is_not_put_down_to_the_network(nested, tmp_path):
+    top, _, _ = nested
+    top.git("update-index", "--cacheinfo", f"160000,{'1' * 40},third_party/middle")
+    top.git("commit", "--quiet", "-m", "Move the submodule")
+    source = source_at(top.path)
+    with pytest.raises(InfraError, match=r"(?s)commit 1111111111.*Push that commit"):
+        source.check_out(source.resolve("HEAD"), tmp_path / "checkout")
+
+
 def test_names_mean_what_they_mean_to_the_user(tmp_path):
     repo = Repo(tmp_path / "toy")
     commits = repo.line(3, {})

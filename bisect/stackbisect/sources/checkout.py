@@ -14,6 +14,8 @@ from stackbisect.redaction import redact
 from stackbisect.sources.mirror import ALL_BRANCHES, ALL_TAGS, fetch, open_mirror, pinned, reach
 from stackbisect.sources.repository import Repository
 
+_NEVER_PUSHED = "Push that commit there, or give --repo a clone whose submodule has it."
+
 
 @dataclass(frozen=True)
 class _Submodule:
@@ -87,13 +89,13 @@ def _mirror_with(submodule: _Submodule, their_copy: Path | None) -> Repository:
         return mirror
     if their_copy and fetch(mirror, str(their_copy), wanted).ok:
         return mirror
-    answer = reach(submodule.url)
-    if answer.ok and not (answer := fetch(mirror, submodule.url, wanted)).ok:
+    reached = answer = reach(submodule.url)
+    if reached.ok and not (answer := fetch(mirror, submodule.url, wanted)).ok:
         fetch(mirror, submodule.url, [ALL_BRANCHES, ALL_TAGS])  # Old servers take no commit IDs.
     if mirror.find_commit(submodule.commit):
         return mirror
     raise InfraError(
         f"The submodule {submodule.path} needs commit {submodule.commit[:10]}, which could not be "
         f"fetched from {redact(submodule.url)}: {answer.last_lines(1)}",
-        network.REMEDY,
+        _NEVER_PUSHED if reached.ok else network.REMEDY,
     )

@@ -55,7 +55,7 @@ def own(on_docker):
 
 @pytest.fixture
 def unique():
-    """A name that is in no layer that an earlier session left."""
+    """A name that is in no layer that an earlier run left."""
     return f"x{uuid.uuid4().hex}"
 
 
