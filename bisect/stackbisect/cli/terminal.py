@@ -15,6 +15,7 @@ from stackbisect.redaction import redact
 from stackbisect.wording import duration
 
 _QUIET_SECONDS = 30  # How long a log goes without a word from a running activity.
+_PERCENT_TO_ESTIMATE = 10  # Before that, the time spent is mostly configuration.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -37,7 +38,8 @@ class _Activity:
         if not self.percent:
             return f"{self.label}: {spent}"
         # make counts files, not seconds: an estimate that has run out is dropped.
-        estimate = f", about {duration(left)} left" if left >= 1 else ""
+        known = left >= 1 and self.percent >= _PERCENT_TO_ESTIMATE
+        estimate = f", about {duration(left)} left" if known else ""
         return f"{self.label}: {self.percent}% after {spent}{estimate}"
 
 
