@@ -101,6 +101,11 @@ def predates_range(graph: CommitGraph, node: int, does: str) -> Conclusion:
     )
 
 
+def given_up(why: str, candidates: tuple[str, ...]) -> Conclusion:
+    reason = f"{why}, with {counted(len(candidates), 'commit')} still in question."
+    return Conclusion(Outcome.INCONCLUSIVE, reason, candidates=candidates)
+
+
 def hidden(graph: CommitGraph, ledger: Ledger, suspects: Mask, blockers: Mask) -> Conclusion:
     """The culprit is among `suspects`, and the untestable `blockers` are in the way."""
     candidates = graph.names(np.flatnonzero(suspects & graph.in_range))

@@ -14,7 +14,7 @@ from stackbisect.search.evidence import Evidence
 from stackbisect.search.findings import Findings
 from stackbisect.search.graph import CommitGraph
 from stackbisect.search.ledger import Ledger
-from stackbisect.search.model import Conclusion, Find, Options, Outcome, Step
+from stackbisect.search.model import Conclusion, Find, Options, Step
 from stackbisect.search.posterior import Posterior
 from stackbisect.search.rates import rate_grid
 
@@ -78,12 +78,7 @@ class FailureSearch:
         groups = self._groups_in_question(posterior)
         share = self._options.confidence
         candidates = outlook.likeliest_commits(self._graph, self._partition, groups, share)
-        return Conclusion(
-            Outcome.INCONCLUSIVE,
-            f"{why}, with {conclusions.counted(len(candidates), 'commit')} still in question.",
-            candidates=candidates,
-            failure=self._findings.failure(),
-        )
+        return replace(conclusions.given_up(why, candidates), failure=self._findings.failure())
 
     def _pursue(self, posterior: Posterior) -> Step | Conclusion:
         if posterior.no_culprit >= 1 - self._doubt(posterior):

@@ -107,9 +107,7 @@ class MetricSearch:
                 )
         for part in self._unpinned:
             candidates += graph.names(np.flatnonzero(part.suspects & graph.in_range))
-        unique = tuple(dict.fromkeys(candidates))
-        reason = f"{why}, with {conclusions.counted(len(unique), 'commit')} still in question."
-        conclusion = Conclusion(Outcome.INCONCLUSIVE, reason, candidates=unique)
+        conclusion = conclusions.given_up(why, tuple(dict.fromkeys(candidates)))
         return self._with_change(conclusion, spread=self._splits > 0)
 
     def _advance(self) -> Compare | None:
