@@ -90,7 +90,7 @@ def _image_version(cuda: str) -> str:
 
 @cache
 def _default_base(cuda: str | None) -> BaseKind:
-    too_old = cuda and versions.older(cuda, cuda_table().oldest_on_conda_forge)
+    too_old = cuda and cuda_table().predates_conda_forge(cuda)
     return BaseKind.NVIDIA if too_old else BaseKind.PLAIN
 
 

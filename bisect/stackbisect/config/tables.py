@@ -3,6 +3,7 @@
 from functools import cache
 from pathlib import Path
 
+from stackbisect.config import versions
 from stackbisect.config.toml_file import Section, read_toml
 from stackbisect.resources import shipped
 
@@ -20,6 +21,9 @@ class CudaTable(Section):
     oldest_on_conda_forge: str
     minor_version_driver: dict[int, str]
     releases: dict[str, CudaRelease]
+
+    def predates_conda_forge(self, cuda: str) -> bool:
+        return versions.older(cuda, self.oldest_on_conda_forge)
 
 
 class Capability(Section):

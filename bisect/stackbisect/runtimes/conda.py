@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from stackbisect.cache import cache_directory, content_key, fill_once, is_complete
-from stackbisect.config import versions
 from stackbisect.config.cell import BaseKind, Cell
+from stackbisect.config.tables import cuda_table
 from stackbisect.errors import InfraError
 from stackbisect.process import Command, run
 from stackbisect.progress import Progress
@@ -22,7 +22,6 @@ from stackbisect.runtimes.resolve import (
     resolved_names,
     wanted_by,
 )
-from stackbisect.runtimes.specs import OLDEST_CONDA_CUDA
 
 
 class CondaRuntime:
@@ -34,7 +33,7 @@ class CondaRuntime:
     def why_unusable(self, cell: Cell) -> str | None:
         if cell.base.kind is BaseKind.OWN:
             return f"the cell is the image {cell.base.image}, which needs Docker"
-        if cell.cuda and versions.parts(cell.cuda)[0] < OLDEST_CONDA_CUDA.major:
+        if cell.cuda and cuda_table().predates_conda_forge(cell.cuda):
             return f"conda-forge has no compiler for CUDA {cell.cuda}; it needs Docker"
         if cell.packages.apt:
             return "the cell adds apt packages, which needs Docker"

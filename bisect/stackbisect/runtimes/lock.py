@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from pydantic import TypeAdapter
+
 
 @dataclass(frozen=True)
 class CondaPackage:
@@ -32,3 +34,6 @@ class Lock:
     image_digest: str | None = None
     nccl_commit: str | None = None
     asked: Mapping[str, str] = field(default_factory=dict)
+
+
+LOCK = TypeAdapter(Lock)

@@ -7,16 +7,15 @@ from functools import cache
 from pathlib import Path
 
 from packaging.version import Version
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from stackbisect.cache import cache_directory, content_key, locked, write_atomically
 from stackbisect.config.cell import Cell
 from stackbisect.runtimes import installers
-from stackbisect.runtimes.lock import CondaPackage, Lock
+from stackbisect.runtimes.lock import LOCK, CondaPackage, Lock
 from stackbisect.runtimes.specs import conda_specs, pip_specs
 
 _NEWEST_GLIBC = "2.28"  # All that current wheels ask for; more would only make locks less portable.
-_LOCK = TypeAdapter(Lock)
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def name_of(wanted: Wanted) -> str:
 
 def resolved_before(wanted: Wanted) -> Lock | None:
     try:
-        return _LOCK.validate_json(_entry(wanted).read_bytes())
+        return LOCK.validate_json(_entry(wanted).read_bytes())
     except (OSError, ValidationError):
         return None
 
@@ -61,7 +60,7 @@ def resolve(wanted: Wanted, log: Path) -> Lock:
             target = f"{platform.machine()}-manylinux_{wanted.glibc.replace('.', '_')}"
             pins = installers.solve_pip(wanted.pip, python or "", target, log)
         lock = Lock("conda", conda, pins)
-        write_atomically(entry, _LOCK.dump_json(lock).decode())
+        write_atomically(entry, LOCK.dump_json(lock).decode())
     return lock
 
 

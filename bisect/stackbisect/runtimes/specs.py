@@ -2,8 +2,6 @@
 
 import platform
 
-from packaging.version import Version
-
 from stackbisect.config import versions
 from stackbisect.config.cell import Cell, Controller, NcclSource
 
@@ -17,7 +15,7 @@ _CUDA_PACKAGES = (
     "libcusparse-dev",
     "libcusolver-dev",
 )
-OLDEST_CONDA_CUDA = Version("12.0")
+BUILD_TOOLS = ("cmake<4", "make", "ccache")
 
 
 def conda_platform() -> str:
@@ -46,7 +44,7 @@ def _toolchain(cell: Cell) -> tuple[str, ...]:
     # An old sysroot has kernel headers that old Gloo compiles against. CUDA 13 needs glibc 2.28.
     glibc = "2.28" if cell.cuda and versions.parts(cell.cuda)[0] >= 13 else "2.17"
     subdir = conda_platform()
-    specs = [f"gxx_{subdir}={cell.gcc}", f"sysroot_{subdir}={glibc}", "cmake<4", "make", "ccache"]
+    specs = [f"gxx_{subdir}={cell.gcc}", f"sysroot_{subdir}={glibc}", *BUILD_TOOLS]
     if cell.cuda:
         specs += [_cuda_version(cell.cuda), *_CUDA_PACKAGES]
     if cell.controller is Controller.MPI:
@@ -55,4 +53,4 @@ def _toolchain(cell: Cell) -> tuple[str, ...]:
 
 
 def _cuda_version(cuda: str) -> str:
-    return "cuda-version=" + ".".join(cuda.split(".")[:2])
+    return f"cuda-version={versions.series(cuda)}"

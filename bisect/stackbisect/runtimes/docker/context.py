@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import requests.utils
-from pydantic import TypeAdapter
 
 from stackbisect import __version__, network
 from stackbisect.cache import cache_directory, content_key, fill_once
@@ -18,12 +17,11 @@ from stackbisect.runtimes.docker import names, packages
 from stackbisect.runtimes.docker.bases import BaseImage
 from stackbisect.runtimes.docker.templates import Templates
 from stackbisect.runtimes.layout import stack_contents
-from stackbisect.runtimes.lock import Lock
+from stackbisect.runtimes.lock import LOCK, Lock
 from stackbisect.runtimes.resolve import Wanted, locked_versions, resolve
 
 STACK = "/opt/stack"
 USUAL_CUDA_HOME = "/usr/local/cuda"
-LOCK = TypeAdapter(Lock)
 _INSTALLER = Wanted({"installer": ("micromamba>=2,<3",)}, (), glibc="2.17")
 _CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)
 

@@ -13,12 +13,12 @@ from stackbisect.output import LineHandler
 from stackbisect.process import Completed
 from stackbisect.runtimes.base import Contents, Task, Toolchain
 from stackbisect.runtimes.docker.containers import Containers
-from stackbisect.runtimes.docker.context import LOCK, STACK, USUAL_CUDA_HOME, Context
+from stackbisect.runtimes.docker.context import STACK, USUAL_CUDA_HOME, Context
 from stackbisect.runtimes.docker.inspection import Observed, observe
 from stackbisect.runtimes.docker.names import CONTENT_LABEL, is_own_name
 from stackbisect.runtimes.docker.packages import uses_nccl_of_base
 from stackbisect.runtimes.layout import stack_contents
-from stackbisect.runtimes.lock import Lock
+from stackbisect.runtimes.lock import LOCK, Lock
 from stackbisect.runtimes.resolve import locked_versions
 
 

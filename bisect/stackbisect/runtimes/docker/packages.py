@@ -10,9 +10,9 @@ from stackbisect.redaction import redact
 from stackbisect.runtimes.docker.bases import BaseImage
 from stackbisect.runtimes.lock import Lock
 from stackbisect.runtimes.resolve import resolve, wanted_by
+from stackbisect.runtimes.specs import BUILD_TOOLS
 
 _USUAL_GLIBC = "2.28"  # Assumed of a base that is not at hand; every supported release has it.
-_BUILD_TOOLS = ("cmake<4", "make", "ccache")
 _APT_SPEC = re.compile(r"[a-z0-9][a-z0-9+.:-]*(=[\w+.:~-]+)?", re.ASCII)
 _CONDA_PATH = re.compile(r"[\w-]+/[\w.+!=-]+#[0-9a-f]{64}", re.ASCII)
 # With the CUDA libraries that come with it, torch is gigabytes; all else is small.
@@ -26,7 +26,7 @@ def choose_packages(cell: Cell, base: BaseImage, log: Path) -> Lock:
         return replace(lock, pip=cell.packages.pip)
     wanted = wanted_by(cell, base.observed.glibc if base.observed else _USUAL_GLIBC)
     if cell.base.kind is BaseKind.NVIDIA:
-        layers = {**wanted.conda, "toolchain": _BUILD_TOOLS}
+        layers = {**wanted.conda, "toolchain": BUILD_TOOLS}
         if uses_nccl_of_base(cell, base):
             layers.pop("nccl", None)
         wanted = replace(wanted, conda=layers)

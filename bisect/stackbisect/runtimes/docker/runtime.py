@@ -6,10 +6,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from packaging.version import Version
-
 from stackbisect.cache import content_key, locked, work_directory
 from stackbisect.config.cell import BaseKind, Cell, NcclSource
+from stackbisect.config.tables import cuda_table
 from stackbisect.errors import InfraError, UsageError
 from stackbisect.progress import Progress
 from stackbisect.runtimes.base import RuntimeOptions
@@ -24,7 +23,6 @@ from stackbisect.runtimes.docker.inventory import build_lock, own_images
 from stackbisect.runtimes.docker.mounts import shares_files
 from stackbisect.runtimes.docker.templates import Templates
 from stackbisect.runtimes.lock import Lock
-from stackbisect.runtimes.specs import OLDEST_CONDA_CUDA
 
 T = TypeVar("T")
 _NOT_SHARED = "the Docker daemon does not see this machine's files"
@@ -214,7 +212,7 @@ def _require_possible(cell: Cell) -> None:
 
 def _why_impossible(cell: Cell) -> str | None:
     kind = cell.base.kind
-    if kind is BaseKind.PLAIN and cell.cuda and Version(cell.cuda) < OLDEST_CONDA_CUDA:
+    if kind is BaseKind.PLAIN and cell.cuda and cuda_table().predates_conda_forge(cell.cuda):
         return f"conda-forge has no compiler for CUDA {cell.cuda}; it needs an nvidia/cuda base"
     if kind is BaseKind.OWN and cell.packages.conda:
         return "conda packages cannot be added to an image with its own Python"
