@@ -11,7 +11,19 @@ nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
-COMMANDS = ["bisect", "matrix", "inspect", "images", "shell", "doctor"]
+COMMANDS = [
+    "bisect",
+    "explain",
+    "triage",
+    "compare",
+    "matrix",
+    "probe",
+    "report",
+    "inspect",
+    "images",
+    "shell",
+    "doctor",
+]
 
 
 def install(session: nox.Session, *groups: str) -> None:

@@ -4,8 +4,8 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from stackbisect.cli import options
-from stackbisect.cli.bisect_summary import print_summary
+from stackbisect.cli import follow_up, options
+from stackbisect.cli.probe_choice import PROBE_HELP, chosen_probes
 from stackbisect.cli.terminal import Terminal
 from stackbisect.config.cell import Cell
 from stackbisect.config.matrix import load_matrix
@@ -15,8 +15,6 @@ from stackbisect.jobs.bisect import Request, bisect
 from stackbisect.jobs.bisect_reading import Patterns
 from stackbisect.jobs.setup import Setup
 from stackbisect.probes.base import Probe
-from stackbisect.probes.commands import BuildAlone, Script, ShellCommand
-from stackbisect.probes.table import PROBES, find_probe
 from stackbisect.record.directory import check_usable
 from stackbisect.runtimes.host import host_cell
 from stackbisect.search.model import Find, Options, Outcome
@@ -30,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cell", metavar="ID", help="a cell of the matrix (default: its first)")
     _add_check_flags(parser)
     _add_search_flags(parser)
+    follow_up.add_flags(parser)
     options.add_project_flags(parser)
     options.add_runtime_flags(parser)
     options.add_run_flags(parser)
@@ -38,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_check_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the check (default: a probe that tells the ends apart)")
     one = group.add_mutually_exclusive_group().add_argument
-    one("--probe", action="append", metavar="NAME", help=", ".join(PROBES))
+    one("--probe", action="append", metavar="NAME", help=PROBE_HELP)
     one("--script", type=Path, metavar="FILE", help="a Python script, run under horovodrun")
     one("--run", metavar="CMD", help="a shell command: 0 is good, 125 untestable, else bad")
     group.add_argument("--build", metavar="CMD", help="a shell command that builds the checkout")
@@ -78,7 +77,6 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the same, as a file",
     )
-    add("--no-explain", action="store_true", help="name the commit, and do not look into its lines")
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
@@ -100,8 +98,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     if args.probe is None:
         probes = [it for it in probes if cell.cuda or not it.traits.needs_cuda] or probes
     request = Request(history, cell, probes, _options(args), patterns, args.out, args.rebuild)
-    bisection = bisect(setup, request)
-    print_summary(bisection, terminal)
+    bisection = bisect(setup, request, follow_up.follow_up(args, terminal))
     return ExitCode.OK if bisection.outcome is Outcome.FOUND else ExitCode.NO_SINGLE_ANSWER
 
 
@@ -130,15 +127,9 @@ def _matrix_cell(args: argparse.Namespace, project: Project) -> Cell | None:
 
 
 def _probes(args: argparse.Namespace, project: Project) -> list[Probe]:
-    if args.run:
-        if args.ranks:
-            raise UsageError("--ranks has no effect on --run.", "Start the ranks in the command.")
-        return [ShellCommand(args.run)]
-    if args.script:
-        if not args.script.is_file():
-            raise UsageError(f"There is no script {args.script}.", "Correct the path of --script.")
-        return [Script(args.script.resolve())]
-    return [find_probe(name) for name in args.probe or project.probes] or [BuildAlone()]
+    if args.run and args.ranks:
+        raise UsageError("--ranks has no effect on --run.", "Start the ranks in the command.")
+    return chosen_probes(args, project)
 
 
 def _patterns(args: argparse.Namespace) -> Patterns:

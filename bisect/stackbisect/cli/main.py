@@ -15,7 +15,12 @@ from stackbisect.redaction import redact
 # Each is the module of that name in this package, imported only when it is used.
 COMMANDS = {
     "bisect": "find the commit that brought a failure, a slowdown or a fix",
+    "explain": "find the lines of a commit that cause a failure",
+    "triage": "find out why a run that was green has turned red",
+    "compare": "list what differs between two cells, images or hosts, and what of it matters",
     "matrix": "build one revision in each cell of a matrix, and run the probes",
+    "probe": "run the probes on a stack that is already installed",
+    "report": "read a saved result, and write its report",
     "inspect": "list the CUDA kernels of a library or wheel, and the GPUs they run on",
     "images": "render, build, push, pull and prune the cells' Docker images",
     "shell": "open a shell in a cell, with a revision built",

@@ -7,17 +7,15 @@ from pathlib import Path
 
 from stackbisect.cli import options
 from stackbisect.cli.matrix_output import print_grid, print_plan
+from stackbisect.cli.probe_choice import PROBE_HELP, chosen_probes
 from stackbisect.cli.terminal import Terminal
 from stackbisect.config.matrix import Matrix, load_matrix
 from stackbisect.config.project import Project
-from stackbisect.errors import ExitCode, UsageError
+from stackbisect.errors import ExitCode
 from stackbisect.host import detect_host
 from stackbisect.jobs.matrix import run_matrix
 from stackbisect.jobs.matrix_list import list_cells
 from stackbisect.jobs.matrix_plan import check_probe_names
-from stackbisect.probes.base import Probe
-from stackbisect.probes.commands import BuildAlone, Script, ShellCommand
-from stackbisect.probes.table import PROBES, find_probe
 from stackbisect.record.directory import check_usable, read_locks
 from stackbisect.report.matrix_result import Outcome
 from stackbisect.runtimes.host import host_cell
@@ -37,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cell", action="append", default=[], metavar="GLOB", help="only these cells; repeatable")
     add("--list", action="store_true", help="print the plan, and build nothing")
     add = parser.add_argument_group("the checks (default: the project's probes)").add_argument
-    add("--probe", action="append", default=[], metavar="NAME", help=", ".join(PROBES))
+    add("--probe", action="append", default=[], metavar="NAME", help=PROBE_HELP)
     add("--script", type=Path, metavar="FILE", help="a Python script, run under horovodrun")
     add("--run", metavar="CMD", help="a shell command that passes with exit status 0")
     options.add_project_flags(parser)
@@ -48,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     project = options.project_from(args)
     matrix = _matrix(args).for_project(project)
-    probes = _probes(args, project)
+    probes = chosen_probes(args, project)
     check_probe_names(matrix)
     if args.list:
         if args.lock:
@@ -75,19 +73,6 @@ def _matrix(args: argparse.Namespace) -> Matrix:
     if args.runtime == "host" and not (args.matrix or args.cell):
         return Matrix(Path("host"), (host_cell(detect_host()),))
     return load_matrix(args.matrix or options.DEFAULT_MATRIX)
-
-
-def _probes(args: argparse.Namespace, project: Project) -> list[Probe]:
-    probes = [find_probe(name) for name in args.probe]
-    if args.script:
-        if not args.script.is_file():
-            raise UsageError(f"There is no script {args.script}.", "Correct the path of --script.")
-        probes.append(Script(args.script.resolve()))
-    if args.run is not None:
-        if not args.run.strip():
-            raise UsageError("--run is empty.", "Give it a shell command.")
-        probes.append(ShellCommand(args.run))
-    return probes or [find_probe(name) for name in project.probes] or [BuildAlone()]
 
 
 def _list(args: argparse.Namespace, project: Project, matrix: Matrix, terminal: Terminal) -> None:

@@ -4,10 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stackbisect.errors import InfraError, UsageError
+from stackbisect.jobs.bisect_trials import Trials
+from stackbisect.jobs.setup import Setup
 from stackbisect.observation import Verdict
 from stackbisect.probes.base import Probe
 from stackbisect.probes.exit_status import could_not_start
+from stackbisect.record.bisection import ProbeChosen
+from stackbisect.record.directory import RunDirectory
 from stackbisect.record.events import TrialRan
+
+_BUILD_TRIES_AT_AN_END = 3  # Builds can be flaky too, and a failed end decides the whole search.
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,31 @@ class Ends:
     def differ(self) -> bool:
         should_pass, should_fail = self.passing.observation, self.failing.observation
         return should_pass.verdict is Verdict.PASS and should_fail.verdict.is_failure
+
+
+def check_ends(
+    setup: Setup, trials: Trials, probes: Sequence[Probe], order: Sequence[str], run: RunDirectory
+) -> Ends:
+    """`order` is the end that should pass, then the one that should fail."""
+    setup.progress.say("checking both ends")
+    if trials.jobs > 1 and not setup.build_command:
+        trials.build(order, _BUILD_TRIES_AT_AN_END)
+    suite: list[Ends] = []
+    for probe in probes:
+        # One after the other: failures are read against the passing end's output, and the user's
+        # build of one end may replace that of the other.
+        ran = [trials.run(probe, [end], _BUILD_TRIES_AT_AN_END)[0] for end in order]
+        suite.append(Ends(probe, *ran))
+        if any(build and build.failure for build in map(trials.bench.built, order)):
+            break  # A failed build fails every probe alike.
+    chosen = choose_probe(suite)
+    refuse_useless(chosen)
+    others = [ends.probe.name for ends in suite if ends.differ and ends is not chosen]
+    run.journal.append(ProbeChosen(chosen.probe.name, tuple(others)))
+    if len(suite) > 1:
+        also = f"; the ends also differ in {', '.join(others)}" if others else ""
+        setup.progress.say(f"searching with {chosen.probe.name}{also}")
+    return chosen
 
 
 def choose_probe(suite: Sequence[Ends]) -> Ends:

@@ -36,12 +36,21 @@ class Trials:
     def build(self, commits: Sequence[str], tries: int) -> None:
         in_parallel(lambda commit: self.bench.build(commit, tries), commits, self.jobs)
 
-    def run(self, probe: Probe, commits: Sequence[str], build_tries: int) -> list[TrialRan]:
+    def run(
+        self,
+        probe: Probe,
+        commits: Sequence[str],
+        build_tries: int,
+        along: Sequence[Probe] = (),
+        quiet: bool = False,
+    ) -> list[TrialRan]:
+        """`along` are the probes that will be asked for next, which may share a launch."""
         device = self._any_gpu if probe.traits.needs_checkout else self._device
 
         def one(commit: str) -> TrialRan:
-            trial = self.bench.trial(commit, probe, device, self._patterns.read, build_tries)
-            self._show(trial)
+            trial = self.bench.trial(commit, probe, device, self._patterns.read, build_tries, along)
+            if not quiet:
+                self.show(trial)
             return trial
 
         if self.timed:  # Nothing else may use the machine while something is timed.
@@ -65,7 +74,7 @@ class Trials:
         builds = step.runs_left if self.bench.rebuilds else step.builds_left
         return (builds * build + step.runs_left * median(self._run_seconds)) / self.jobs
 
-    def _show(self, trial: TrialRan) -> None:
+    def show(self, trial: TrialRan) -> None:
         heading = f"  {trial.label}  {trial.probe}: {trial.observation.verdict}"
         line = f"{heading}: {trial.observation.summary}"
         self._progress.say(f"{heading} again" if line in self._shown else line)

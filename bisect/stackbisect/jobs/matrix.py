@@ -103,7 +103,8 @@ def _check_cell(
     try:
         with open_workbench(setup, cell, run) as workbench:
             for check, probe in list(waiting.items()):
-                trial = workbench.trial(commit, probe, check.device or Device.CPU)
+                along = [it for other, it in waiting.items() if other.device is check.device]
+                trial = workbench.trial(commit, probe, check.device or Device.CPU, along=along)
                 del waiting[check]
                 setup.progress.say(f"  {check.title}: {trial.observation.verdict}")
     except (StackbisectError, OSError) as error:

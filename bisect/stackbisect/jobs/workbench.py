@@ -4,7 +4,7 @@ import shutil
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -77,6 +77,7 @@ class Workbench:
         device: Device = Device.CPU,
         reading: Reading = lambda observation, _: observation,
         build_tries: int = 1,
+        along: Sequence[Probe] = (),
     ) -> TrialRan:
         """`device` matters only to a probe that can use GPUs."""
         on_gpus = probe.traits.uses_gpus and device is Device.GPU
