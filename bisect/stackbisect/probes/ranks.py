@@ -17,7 +17,7 @@ _FIRST_STATUS = re.compile(r"^\s*Exit code: +(-?\d+)", re.MULTILINE)
 _MPI_SIGNAL = re.compile(r"exited on signal (\d+)")
 # What the other ranks say when one of them dies.
 _COLLATERAL = re.compile(
-    r"Horovod has been shut down|Connection (closed|reset) by peer|Terminated|Broken pipe"
+    r"Horovod has been shut down|Connection (closed|reset) by peer|Broken pipe"
 )
 _MISREPORTED_IMPORT_ERROR = re.compile(r"(Gloo|MPI) support has not been built")
 
@@ -44,7 +44,8 @@ def _with_neighbours(script: Path) -> Path:
 def blame_rank(launched: Completed) -> Completed:
     by_rank: dict[int, list[str]] = defaultdict(list)
     for rank, line in _RANK_LINE.findall(launched.output):
-        by_rank[int(rank)].append(line)
+        if line != "Terminated":  # The launcher's shell says so of any rank, the guilty one too.
+            by_rank[int(rank)].append(line)
     outputs = ["\n".join(lines) for _, lines in sorted(by_rank.items())]
     own = [output for output in outputs if not _COLLATERAL.search(output)]
     guilty = next((output for output in own if error_line(output)), own[0] if own else "")
