@@ -1,38 +1,25 @@
 """Images that hold a revision: compiled by their Dockerfile, or laid over from the build cache."""
 
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from stackbisect.builds.fixups import apply_changes
 from stackbisect.builds.recipe import plan_recipe
 from stackbisect.cache import content_key, remove_tree, work_directory
-from stackbisect.config.cell import BaseKind, Cell, NcclSource
-from stackbisect.config.project import Project, load_project
+from stackbisect.config.cell import BaseKind, Cell
 from stackbisect.errors import UsageError
 from stackbisect.jobs.errand import require_build
+from stackbisect.jobs.images_pins import Pinned, pins_of, public_variables
 from stackbisect.jobs.setup import Setup
 from stackbisect.jobs.stack import Stack, cell_with_packages
 from stackbisect.record.directory import RunDirectory
-from stackbisect.redaction import redact
 from stackbisect.runtimes.base import Contents
 from stackbisect.runtimes.docker import names
 from stackbisect.runtimes.docker.context import write_context, write_dockerfile
 from stackbisect.runtimes.docker.environment import DockerEnvironment, planned_contents
 from stackbisect.runtimes.docker.revisions import JOBS, Part, home_of, on_top_of, revision_context
 from stackbisect.runtimes.docker.runtime import DockerRuntime
-from stackbisect.sources.source import Source, open_nccl_source
-
-
-@dataclass(frozen=True)
-class _Pinned:
-    project: Project
-    source: Source
-    commit: str
-
-    def part(self, key: str) -> Part:
-        run, label = self.project.run, self.source.label(self.commit)
-        return Part(self.project.name, label, self.commit, key, run.prepend, run.nccl_library)
 
 
 class RevisionImages:
@@ -54,11 +41,11 @@ class RevisionImages:
             for tree in [pin.source.tree(pin.commit)]
         ]
         targets = sorted({gpu.sm for gpu in cell.gpus})
-        key = content_key(environment, sources, targets, _public_variables(cell))
+        key = content_key(environment, sources, targets, public_variables(cell))
         return names.image_name("revision", key)
 
     def render(self, cell: Cell, directory: Path, log: Path) -> None:
-        cell = replace(cell_with_packages(self._setup.project, cell), env=_public_variables(cell))
+        cell = replace(cell_with_packages(self._setup.project, cell), env=public_variables(cell))
         environment = self._docker.context(cell, log, self._setup.locks.get(cell.id))
         contents = planned_contents(cell, environment)
         if cell.base.kind is BaseKind.OWN and environment.base.observed is None:
@@ -77,7 +64,7 @@ class RevisionImages:
                 self._setup.progress.say(f"{cell.id}: applied the fix-up {fixup.name}")
             for repository in list(checkout.rglob(".git")):  # Their objects are in the cache.
                 remove_tree(repository)
-            part = pin.part(content_key(pin.source.tree(pin.commit), recipe.identity))
+            part = _part(pin, content_key(pin.source.tree(pin.commit), recipe.identity))
             variables = recipe.variables(home_of(part.name), JOBS)
             parts.append(replace(part, command=recipe.command, variables=variables))
         templates = self._docker.templates
@@ -94,11 +81,12 @@ class RevisionImages:
         builds = [*(fixed.directory for fixed in stack.fixed), build.directory]
         # A cached build's directory is named by all that went into it.
         parts = [
-            pin.part(built.parent.name) for pin, built in zip(self._pins(cell), builds, strict=True)
+            _part(pin, built.parent.name)
+            for pin, built in zip(self._pins(cell), builds, strict=True)
         ]
         below = on_top_of(stack.environment, docker.daemon)
         nccl = _nccl(cell, stack.environment.contents)
-        context = revision_context(below, parts, _public_variables(cell), nccl, docker.templates)
+        context = revision_context(below, parts, public_variables(cell), nccl, docker.templates)
 
         def write(directory: Path) -> None:
             write_dockerfile(context, docker.templates, directory)
@@ -111,31 +99,13 @@ class RevisionImages:
             docker.daemon.tag(context.name, self.request_name(cell))
         return context.name
 
-    def _pins(self, cell: Cell) -> list[_Pinned]:
-        """In the order in which a `Stack` builds them."""
-        setup, pins = self._setup, []
-        if setup.project.run.nccl_library and not cell.cuda:
-            raise UsageError(f"{setup.project.name} needs CUDA.", "Choose CUDA cells with --cell.")
-        if isinstance(cell.nccl, NcclSource):
-            source = open_nccl_source(cell.nccl, setup.progress)
-            locked = setup.locks[cell.id].nccl_commit if cell.id in setup.locks else None
-            commit = locked and source.mirror.find_commit(locked)
-            commit = commit or source.resolve(locked or cell.nccl.revision)
-            # Under a name of its own: the project that varies may be NCCL too.
-            nccl = load_project("nccl").model_copy(update={"name": "nccl-of-cell"})
-            pins.append(_Pinned(nccl, source, commit))
-        if setup.held:
-            pins.append(_Pinned(setup.held.project, setup.held.source, setup.held.commit))
-        return [*pins, _Pinned(setup.project, setup.source, self._commit)]
+    def _pins(self, cell: Cell) -> list[Pinned]:
+        return pins_of(self._setup, cell, self._commit, self._setup.locks.get(cell.id))
 
 
-def _public_variables(cell: Cell) -> dict[str, str]:
-    """Those that look like credentials stay out of images."""
-    return {
-        name: value
-        for name, value in cell.env.items()
-        if redact(f"{name}={value}") == f"{name}={value}"
-    }
+def _part(pin: Pinned, key: str) -> Part:
+    run = pin.project.run
+    return Part(pin.project.name, pin.label, pin.commit, key, run.prepend, run.nccl_library)
 
 
 def _nccl(cell: Cell, contents: Contents) -> str | None:

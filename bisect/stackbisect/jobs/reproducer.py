@@ -1,15 +1,27 @@
 """Writes a finding's reproducer: a folder that shows good and bad without stackbisect."""
 
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from statistics import median
+from typing import TypeVar
 
+from stackbisect.cache import remove_tree
 from stackbisect.jobs.finding import Finding
 from stackbisect.jobs.reproducer_case import Case, Side
+from stackbisect.jobs.reproducer_kit import Kit, write_kit
+from stackbisect.jobs.reproducer_report import write_bug_report
 from stackbisect.jobs.setup import Setup
+from stackbisect.observation import Verdict
 from stackbisect.record.directory import RunDirectory
+from stackbisect.record.events import TrialRan
+from stackbisect.report.bisection import percent, read_bisection
 
 __all__ = ["FOLDER", "Case", "Side", "write_case", "write_reproducer"]
 
 FOLDER = "reproducer"  # In the run directory. It holds reproduce.sh and report.md.
+T = TypeVar("T")
 
 
 def write_reproducer(finding: Finding) -> Path | None:
@@ -17,7 +29,10 @@ def write_reproducer(finding: Finding) -> Path | None:
 
     The bug report takes the guilty lines from result.json, so call this once they are there.
     """
-    return None
+    if not finding.conclusion.culprits:
+        return None
+    case = _or_warn(finding.setup, "no reproducer was written", lambda: _case_of(finding))
+    return write_case(finding.setup, finding.run, case) if case else None
 
 
 def write_case(setup: Setup, run: RunDirectory, case: Case) -> Path | None:
@@ -25,4 +40,89 @@ def write_case(setup: Setup, run: RunDirectory, case: Case) -> Path | None:
 
     Raises nothing: if it cannot be written, that is a warning, and the result is None.
     """
-    return None
+    folder = run.path / FOLDER
+
+    def kit() -> Kit:
+        remove_tree(folder)
+        folder.mkdir()
+        try:
+            return write_kit(setup, case, folder, run.new_log("reproducer"))
+        except BaseException:
+            remove_tree(folder)  # Half a kit would fail for reasons of its own.
+            raise
+
+    written = _or_warn(setup, "no reproducer was written", kit)
+    report = _or_warn(
+        setup,
+        "no bug report was written",
+        lambda: write_bug_report(setup, run, case, written, folder),
+    )
+    if written:
+        setup.progress.say(f"reproducer: sh {shlex.quote(str(folder / 'reproduce.sh'))}")
+    if report:
+        setup.progress.say(f"bug report: {report}")
+    return folder if written else None
+
+
+def _or_warn(setup: Setup, consequence: str, write: Callable[[], T]) -> T | None:
+    try:
+        return write()
+    except Exception as error:  # The answer stands, whatever becomes of its illustration.
+        setup.progress.say(f"warning: {consequence}: {error}")
+        return None
+
+
+def _case_of(finding: Finding) -> Case:
+    run, ends, bench = read_bisection(finding.run), finding.ends, finding.trials.bench
+    assert run.environment is not None
+    lock, culprit = run.environment.lock, finding.conclusion.culprits[0]
+    info = run.commits[culprit.commit]
+    newer, older = [info.commit], list(finding.history.parents.get(info.commit) or info.parents)
+    passing, failing = (newer, older) if run.seeks_fix else (older, newer)
+    good = _of_first(passing, run.searched, _passed) or [ends.passing]
+    shows = _passed if finding.options.by_metric else _failed
+    bad = _of_first(failing, run.searched, shows) or [ends.failing]
+    if failure := finding.conclusion.failure:
+        bad = [it for it in bad if it.observation.signature == failure.signature] or bad
+    judged = _of_first([bad[0].commit], run.searched, lambda it: _passed(it) or _failed(it))
+
+    def side(trials: Sequence[TrialRan]) -> Side:
+        seen = trials[0].observation
+        if finding.options.by_metric:
+            middle = median(m for it in trials if (m := it.observation.metric) is not None)
+            seen = replace(seen, metric=middle, summary=f"the metric is {middle:g}")
+        return Side(trials[0].label, bench.stack.cell, lock, trials[0].commit, seen)
+
+    byline = f" ({info.author}, {info.date})" if info.author else ""
+    facts = [
+        ("Fix" if run.seeks_fix else "Culprit", f"{info.commit} {info.subject}{byline}"),
+        ("Confidence", percent(culprit.confidence)),
+    ]
+    if run.plan:
+        facts.append(("Searched", f"{run.plan.old.label} to {run.plan.new.label}"))
+    return Case(
+        run.headline,
+        ends.probe,
+        side(good),
+        side(bad),
+        bad[0].device,
+        finding.trials._patterns,
+        tuple(facts),
+        len(bad) / max(len(judged), len(bad)),
+    )
+
+
+def _of_first(
+    commits: Sequence[str], trials: Sequence[TrialRan], wanted: Callable[[TrialRan], bool]
+) -> list[TrialRan]:
+    """The wanted trials of the first commit that has any."""
+    each = ([it for it in trials if it.commit == commit and wanted(it)] for commit in commits)
+    return next(filter(None, each), [])
+
+
+def _passed(trial: TrialRan) -> bool:
+    return trial.observation.verdict is Verdict.PASS
+
+
+def _failed(trial: TrialRan) -> bool:
+    return trial.observation.verdict.is_failure

@@ -1,0 +1,166 @@
+"""A reproducer's bug report, in Markdown. Whatever a person or a program wrote stays text."""
+
+import json
+import shlex
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from stackbisect.jobs.images_pins import public_variables
+from stackbisect.jobs.reproducer_case import Case, Side
+from stackbisect.jobs.reproducer_kit import Kit
+from stackbisect.jobs.setup import Setup
+from stackbisect.observation import Device, Table
+from stackbisect.probes.commands import Script, ShellCommand
+from stackbisect.record.directory import RunDirectory
+from stackbisect.record.events import RunStarted
+from stackbisect.report.markdown import block, code, text
+from stackbisect.runtimes.resolve import locked_versions, version_of
+
+_MOST_LINES = 40  # Of any one listing: an issue's body is limited, and so is its reader's time.
+
+
+def write_bug_report(
+    setup: Setup, run: RunDirectory, case: Case, kit: Kit | None, folder: Path
+) -> Path:
+    folder.mkdir(exist_ok=True)
+    started = run.journal.read(RunStarted)[0]
+    paragraphs = [
+        f"# {text(f'{setup.project.name}: {case.headline}')}",
+        _listed([*case.facts, *_check(setup, case)]),
+        *_observed("Bad", case.bad, case.failure_rate),
+        *_observed("Good", case.good, 1),
+        *_guilty_lines(run.path, folder),
+        *(_to_reproduce(kit, case) if kit else ()),
+        *_environment(setup, case),
+        f"Found by stackbisect {text(started.version)} with:",
+        block(shlex.join(["stackbisect", *started.arguments]), "sh"),
+    ]
+    report = folder / "report.md"
+    report.write_text("\n\n".join(filter(None, paragraphs)) + "\n", encoding="utf-8")
+    return report
+
+
+def _listed(facts: list[tuple[str, str]]) -> str:
+    return "\n".join(f"- **{text(name)}:** {code(value)}" for name, value in facts if value)
+
+
+def _cut(lines: list[str]) -> str:
+    more = [f"... and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
+    return "\n".join([*(line[:300] for line in lines[:_MOST_LINES]), *more])
+
+
+def _check(setup: Setup, case: Case) -> Iterator[tuple[str, str]]:
+    probe = case.probe
+    yield "Build", setup.build_command or ""
+    if isinstance(probe, ShellCommand):
+        yield "Check", probe.command
+    else:
+        name = probe.file.name if isinstance(probe, Script) else probe.name
+        yield "Check", f"{name}, on {case.device.upper()}s" if case.device else name
+    if case.patterns.metric:
+        yield "Metric", case.patterns.metric.pattern
+
+
+def _observed(title: str, side: Side, rate: float) -> Iterator[str]:
+    seen = side.observation
+    yield f"## {title}: {code(side.label)}"
+    verdict = "" if seen.metric is not None and not seen.verdict.is_failure else f"{seen.verdict}: "
+    yield block("\n\n".join([f"{verdict}{seen.summary}", *map(_aligned, seen.evidence[:2])]))
+    if rate < 1:
+        yield f"It failed in about {max(1, round(100 * rate))}% of its runs."
+    if seen.verdict.is_failure:
+        yield text(seen.caveat)
+
+
+def _aligned(table: Table) -> str:
+    rows = [table.columns, *table.rows] if any(table.columns) else list(table.rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=False)]
+    return f"{table.title}:\n" + _cut(
+        ["  ".join(map(str.ljust, it, widths)).rstrip() for it in rows]
+    )
+
+
+def _guilty_lines(run: Path, folder: Path) -> Iterator[str]:
+    result = run / "result.json"
+    lines = json.loads(result.read_bytes()).get("lines") if result.exists() else None
+    if not lines:
+        return
+    yield "## The lines"
+    yield "This is the smallest part of the change that was found to make the difference."
+    places = [":".join(str(it[key]) for key in ("path", "line") if it.get(key)) for it in lines]
+    yield block(_cut([f"{at}: {it.get('text', '')}" for at, it in zip(places, lines, strict=True)]))
+    if (patch := run / "fix.patch").exists():
+        shutil.copyfile(patch, folder / patch.name)
+        yield "`fix.patch` undoes it:"
+        yield block(_cut(patch.read_text(errors="replace").splitlines()), "diff")
+
+
+def _to_reproduce(kit: Kit, case: Case) -> Iterator[str]:
+    base = kit.places["bad"].base
+    yield "## To reproduce"
+    needs = "Docker" if base else "the tools and packages that the build and the check use"
+    gpus = ", and NVIDIA GPUs" if case.device is Device.GPU else ""
+    yield f"In the folder that comes with this report, on Linux with {needs}{gpus}:"
+    yield block("sh reproduce.sh", "sh")
+    times = f" up to {kit.runs} times" if kit.runs > 1 else ""
+    yield (
+        f"It builds both sides, runs the check{times}, and exits with 0 if they differ as above. "
+        + (
+            f"Packages are pinned to those of the run, on {code(base)}; "
+            "`BASE_IMAGE` names another base."
+            if base
+            else "The run used its machine as it was, so there is no Dockerfile."
+        )
+    )
+    yield "\n".join(f"- {note}" for note in _notes(kit))
+
+
+def _notes(kit: Kit) -> Iterator[str]:
+    for source in kit.sources:
+        if source.repository:
+            yield f"{code(source.name)} is large, and is cloned from {code(source.repository)}."
+        if source.changes:
+            names = ", ".join(code(change.name) for change in source.changes)
+            yield f"Changed before building: {names}. See {code(f'sources/{source.name}.patch')}."
+    if kit.withheld:
+        yield f"Set {', '.join(map(code, kit.withheld))} first: credentials are not included."
+    if kit.redacted:
+        yield "Credentials in the commands are replaced by `***`, in `good.sh` and `bad.sh`."
+    if kit.outside:
+        yield f"The commands name files that are not included: {', '.join(map(code, kit.outside))}."
+
+
+def _environment(setup: Setup, case: Case) -> Iterator[str]:
+    good, bad, host = _contents(case.good), _contents(case.bad), setup.host
+    same = _headlines(case.bad)
+    shared = [(name, it) for name, it in same.items() if _headlines(case.good).get(name) == it]
+    gpus = ", ".join(gpu.name for gpu in host.gpus)
+    machine = [("Host", host.system), ("GPUs", gpus or "none"), ("Driver", host.driver or "")]
+    yield "## Environment"
+    yield _listed([*shared, *machine])
+    names = [name for name in sorted(good.keys() | bad.keys()) if good.get(name) != bad.get(name)]
+    if names:
+        yield "What differs, from good to bad:"
+        yield block(
+            _cut([f"{it}: {good.get(it, 'none')} -> {bad.get(it, 'none')}" for it in names])
+        )
+
+
+def _headlines(side: Side) -> dict[str, str]:
+    versions = {name.replace("cuda", "CUDA"): it for name, it in locked_versions(side.lock).items()}
+    nccl = version_of("nccl", side.lock.conda.get("nccl", ()))
+    return {"Cell": side.cell.id, "Runtime": side.lock.runtime, **versions, "NCCL": nccl or ""}
+
+
+def _contents(side: Side) -> dict[str, str]:
+    lock = side.lock
+    return {
+        **{f"{it.name} (conda)": it.version for layer in lock.conda.values() for it in layer},
+        **dict(pin.partition("==")[::2] for pin in lock.pip),
+        **{f"{pin.partition('=')[0]} (apt)": pin.partition("=")[2] for pin in lock.apt},
+        **{f"${name}": value for name, value in public_variables(side.cell).items()},
+        "base image": lock.base_image or "none",
+        "NCCL commit": lock.nccl_commit or "none",
+        "controller": side.cell.controller,
+    }

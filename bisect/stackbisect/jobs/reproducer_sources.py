@@ -1,0 +1,108 @@
+"""A reproducer's sources: an archive of each revision as it was built, or where to get it."""
+
+import re
+import tarfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stackbisect.builds.fixups import apply_changes
+from stackbisect.cache import remove_tree, work_directory
+from stackbisect.config.project import Fixup
+from stackbisect.jobs.images_pins import Pinned
+from stackbisect.record.events import AppliedFixup
+from stackbisect.redaction import redact
+from stackbisect.sources.git_origins import LocalOrigin, RemoteOrigin
+from stackbisect.sources.patches import Patch
+from stackbisect.sources.repository import Repository
+
+LARGEST_PACKED = 100 << 20  # Bytes of a revision's files. More would take too long to pack.
+
+
+@dataclass(frozen=True)
+class Packed:
+    """`sources/NAME.tar.gz`, which is still to be made if there is a `repository` to clone.
+
+    `sources/NAME.patch` holds `changes`, if there are any.
+    """
+
+    name: str
+    commit: str
+    changes: tuple[AppliedFixup, ...]
+    repository: str | None = None
+
+
+class Sources:
+    """What both sides build is packed once."""
+
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir()
+        self._directory = directory
+        self._packed: dict[object, Packed] = {}
+
+    @property
+    def packed(self) -> list[Packed]:
+        return list(self._packed.values())
+
+    def add(self, pin: Pinned, fixups: Sequence[Fixup], patches: Sequence[Patch]) -> Packed:
+        key = (pin.project.name, pin.commit, *(fixup.model_dump_json() for fixup in fixups))
+        if key not in self._packed:
+            name = re.sub(r"[^A-Za-z0-9_.+]+", "-", f"{pin.project.name}-{pin.label}")[:80]
+            while name in (it.name for it in self.packed):
+                name += "-bad"
+            self._packed[key] = self._pack(name, pin, fixups, patches)
+        return self._packed[key]
+
+    def _pack(
+        self, name: str, pin: Pinned, fixups: Sequence[Fixup], patches: Sequence[Patch]
+    ) -> Packed:
+        repository = _repository_if_large(pin)
+        if repository and not (fixups or patches):
+            return Packed(name, pin.commit, (), repository)
+        with work_directory() as work:
+            checkout = work / "source"
+            pin.source.check_out(pin.commit, checkout)
+            if changes := apply_changes(checkout, fixups, patches):
+                shape = ("--binary", "--no-color", "--no-ext-diff", "--submodule=diff")
+                prefixes = ("--src-prefix=a/", "--dst-prefix=b/")
+                diff = Repository(checkout).git("diff", *shape, *prefixes, "HEAD", "--")
+                patch = self._directory / f"{name}.patch"
+                patch.write_bytes(f"{diff}\n\n".encode(errors="surrogateescape"))
+            if not repository:
+                _cut_off_history(checkout, pin.commit)
+                with tarfile.open(
+                    self._directory / f"{name}.tar.gz", "w:gz", compresslevel=1
+                ) as tar:
+                    tar.add(checkout, ".", filter=_without_owner)
+        return Packed(name, pin.commit, changes, repository)
+
+
+def _repository_if_large(pin: Pinned) -> str | None:
+    origin = pin.source.origin
+    if not isinstance(origin, LocalOrigin | RemoteOrigin):
+        return None
+    listing = origin.mirror.git("ls-tree", "-r", "--long", pin.commit)
+    sizes = re.findall(r"^\d+ blob \w+ +(\d+)\t", listing, re.MULTILINE)
+    if sum(map(int, sizes)) <= LARGEST_PACKED:
+        return None
+    return redact(origin.submodule_base).replace("://***@", "://")
+
+
+def _cut_off_history(checkout: Path, commit: str) -> None:
+    """Leaves a repository of this one commit and its tags, for builds that ask git about it."""
+    repository, git = Repository(checkout), checkout / ".git"
+    shape = "--format=%(objectname) %(refname)"
+    tags = repository.git("for-each-ref", shape, "--points-at", commit, "refs/tags")
+    (git / "packed-refs").write_bytes(f"{tags}\n".lstrip().encode(errors="surrogateescape"))
+    (git / "shallow").write_text(f"{commit}\n")
+    remove_tree(git / "logs")
+    repository.git("repack", "-a", "-d", "-q", "--window=0")
+    (git / "objects/info/alternates").unlink()
+    for inner in [path for path in checkout.rglob(".git") if path != git]:
+        remove_tree(inner)  # A submodule's objects are in the cache.
+
+
+def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    return member

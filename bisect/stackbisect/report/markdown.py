@@ -1,0 +1,35 @@
+"""Markdown in which any text stays text: no markup, link, mention or credential comes of it."""
+
+import re
+
+from stackbisect.redaction import redact
+
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_PLAIN_WORD = re.compile(r"(?!www\.)\(?[^\W_]+(?:[.'+/-][^\W_]+)*\)?[.,:;]?")
+
+
+def block(content: str, language: str = "text") -> str:
+    fence = "`" * max(3, _most_backticks(content) + 1)
+    return f"{fence}{language}\n{_clean(content)}\n{fence}"
+
+
+def code(content: str) -> str:
+    """On one line."""
+    line, ticks = " ".join(_clean(content).split()), "`" * (_most_backticks(content) + 1)
+    padding = " " * (len(ticks) > 1)
+    return f"{ticks}{padding}{line}{padding}{ticks}" if line else ""
+
+
+def text(content: str) -> str:
+    """On one line. Odd words are set as code: a backslash does not stop an @mention or a #1."""
+    words = _clean(content).split()
+    line = " ".join(word if _PLAIN_WORD.fullmatch(word) else code(word) for word in words)
+    return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", line)  # It would start a list.
+
+
+def _clean(content: str) -> str:
+    return _UNPRINTABLE.sub("?", redact(content.replace("\r\n", "\n")))
+
+
+def _most_backticks(content: str) -> int:
+    return max(map(len, re.findall("`+", content)), default=0)
