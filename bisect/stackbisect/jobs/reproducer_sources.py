@@ -69,7 +69,7 @@ class Sources:
                 patch = self._directory / f"{name}.patch"
                 patch.write_bytes(f"{diff}\n\n".encode(errors="surrogateescape"))
             if not repository:
-                _cut_off_history(checkout, pin.commit)
+                _stand_alone(checkout, pin)
                 with tarfile.open(
                     self._directory / f"{name}.tar.gz", "w:gz", compresslevel=1
                 ) as tar:
@@ -88,6 +88,15 @@ def _repository_if_large(pin: Pinned) -> str | None:
     return redact(origin.submodule_base).replace("://***@", "://")
 
 
+def _stand_alone(checkout: Path, pin: Pinned) -> None:
+    """A checkout borrows its objects from the cache. A release's archive never had any."""
+    kept = checkout / ".git" if isinstance(pin.source.origin, LocalOrigin | RemoteOrigin) else None
+    if kept:
+        _cut_off_history(checkout, pin.commit)
+    for git in [path for path in checkout.rglob(".git") if path != kept]:
+        remove_tree(git)
+
+
 def _cut_off_history(checkout: Path, commit: str) -> None:
     """Leaves a repository of this one commit and its tags, for builds that ask git about it."""
     repository, git = Repository(checkout), checkout / ".git"
@@ -98,8 +107,6 @@ def _cut_off_history(checkout: Path, commit: str) -> None:
     remove_tree(git / "logs")
     repository.git("repack", "-a", "-d", "-q", "--window=0")
     (git / "objects/info/alternates").unlink()
-    for inner in [path for path in checkout.rglob(".git") if path != git]:
-        remove_tree(inner)  # A submodule's objects are in the cache.
 
 
 def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:

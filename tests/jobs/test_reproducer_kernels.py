@@ -1,0 +1,45 @@
+"""The reproducer's cuobjdump script agrees with the kernel-coverage probe."""
+
+import shutil
+
+import pytest
+
+from stackbisect.binaries.inventory import read_inventory
+from stackbisect.config.cell import Cell, Gpu
+from stackbisect.jobs.reproducer_probe import Built, write_probe
+from stackbisect.jobs.reproducer_shell import PROBE, PYTHON
+from stackbisect.probes.kernel_coverage import KernelCoverage, judge
+from stackbisect.runtimes.base import Task
+
+pytest_plugins = ["tests.binaries.samples"]
+
+_STATUSES = {"pass": 0, "at-risk": 1, "not-run": 125}
+
+
+@pytest.mark.parametrize(
+    ("sample", "sm", "driver", "verdict"),
+    [
+        ("whole.so", 75, None, "pass"),
+        ("whole.so", 37, None, "at-risk"),
+        ("whole.so", 90, "550", "pass"),
+        ("whole.so", 90, "535", "at-risk"),
+        ("linked.so", 70, None, "pass"),
+        ("faulty.so", 70, None, "at-risk"),
+        ("faulty.so", 52, None, "pass"),
+        ("separable.o", 70, None, "at-risk"),
+        ("faulty-with-vendor.so", 70, None, "at-risk"),
+        ("with-hopper.so", 70, None, "pass"),
+        ("cpu.so", 70, None, "not-run"),
+    ],
+)
+def test_both_give_the_same_verdict(samples, tmp_path, sample, sm, driver, verdict):
+    (built := tmp_path / "built").mkdir()
+    shutil.copy(samples[sample], built)
+    cell = Cell("cell", cuda="12.4", gpus=(Gpu("it", sm),), driver=driver)
+    argv = write_probe(None, KernelCoverage(), Built(cell, str(built), None, False), tmp_path)
+    argv = [it.replace(PYTHON, "python").replace(PROBE, str(tmp_path)) for it in argv]
+
+    completed = samples.environment.run(Task(argv, tmp_path, 300))
+
+    assert judge(read_inventory(built), cell.gpus, driver).verdict == verdict
+    assert completed.status == _STATUSES[verdict], completed.output
