@@ -1,6 +1,5 @@
 """A matrix on the terminal: the plan that `--list` prints, and the grid of a run."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from rich.text import Text
@@ -8,11 +7,18 @@ from rich.text import Text
 from stackbisect.cli.terminal import Terminal, printable
 from stackbisect.config.matrix import Dropped, Matrix
 from stackbisect.jobs.matrix_list import ListedCell
-from stackbisect.observation import Verdict
-from stackbisect.report.matrix_result import Entry, MatrixResult
+from stackbisect.report.matrix_result import Entry, MatrixResult, Standing
+from stackbisect.report.matrix_view import CellView, MatrixView, Tally
 from stackbisect.wording import count
 
 _WIDEST_ALIGNED_ID = 90
+_WIDEST_TABLE = 100
+_STYLES = {
+    Standing.BAD: "bold red",
+    Standing.UNSURE: "yellow",
+    Standing.GOOD: "green",
+    Standing.ABSENT: "dim",
+}
 
 
 def print_plan(matrix: Matrix, listed: Sequence[ListedCell], terminal: Terminal) -> None:
@@ -28,19 +34,14 @@ def print_plan(matrix: Matrix, listed: Sequence[ListedCell], terminal: Terminal)
 
 
 def print_grid(result: MatrixResult, terminal: Terminal) -> None:
-    columns = result.columns
-    rows = [[Text("cell", "bold"), *(Text(check.title, "bold") for check in columns)]]
-    for row in result.rows:
-        rows.append([Text(row.cell), *(_word(row.entries.get(check)) for check in columns)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    terminal.say("")
-    for texts in rows if result.rows else ():
-        for text, width in zip(texts[:-1], widths, strict=False):
-            text.pad_right(width - len(text))
-        terminal.console.print(Text("  ").join(texts))
-    _write(["", *_explanations(result), *_dropped_lines(result.plan.dropped)], terminal)
+    view = MatrixView(result)
+    grid = _by_family(view) if view.is_wide else _by_cell(view)
+    terminal.console.print(Text("\n").join([Text(), *grid]))
+    patterns = [found.sentence for found in view.patterns]
+    parts = [_explanations(view), _not_run(view), _dropped_lines(result.plan.dropped), patterns]
+    _write([line for lines in parts if lines for line in ["", *lines]], terminal)
     ending = result.outcome.replace("-", " ")
-    terminal.say(f"{result.plan.project} {result.plan.label}: {ending} ({result.tally})")
+    terminal.say(f"\n{result.plan.project} {result.plan.label}: {ending} ({result.tally})")
 
 
 def _prospect(listed: ListedCell) -> str:
@@ -55,26 +56,60 @@ def _prospect(listed: ListedCell) -> str:
     return f"{environment}; CPU and static checks only ({listed.cell.static_only or gpus.why_not})"
 
 
-def _word(entry: Entry | None) -> Text:
-    if entry is None:
-        return Text("-", "dim")
-    if entry.is_unexpected_failure:
-        return Text(entry.word, "bold red")
-    if entry.expected or entry.verdict is Verdict.INFRA:
-        return Text(entry.word, "yellow")
-    return Text(entry.word, "green" if entry.verdict is Verdict.PASS else "dim")
+def _by_cell(view: MatrixView) -> list[Text]:
+    headings = [Text(view.title(family), "bold") for family in view.families]
+    rows = [
+        [Text(cell.id), *(_word(cell.tallies.get(family)) for family in view.families)]
+        for cell in view.cells
+    ]
+    return _aligned([[Text("cell", "bold"), *headings], *rows]) if rows else []
 
 
-def _explanations(result: MatrixResult) -> list[str]:
-    """For all but plain passes. Checks of one cell that share an explanation share its lines."""
+def _by_family(view: MatrixView) -> list[Text]:
+    """IDs are too long for headings, so cells are numbered, a few to a table."""
+    lines: list[Text] = []
+    for cells in _side_by_side(view):
+        rows = [[Text(), *(Text(f"[{cell.number}]", "bold") for cell in cells)]]
+        rows += [
+            [Text(view.title(family)), *(_word(cell.tallies.get(family)) for cell in cells)]
+            for family in view.families_by_standing
+        ]
+        legend = [Text(f"[{cell.number}] {cell.id}") for cell in cells]
+        lines += [*[Text()] * bool(lines), *legend, *_aligned(rows)]
+    return lines
+
+
+def _side_by_side(view: MatrixView) -> list[list[CellView]]:
+    room = _WIDEST_TABLE - max(len(view.title(family)) for family in view.families)
+    tables: list[list[CellView]] = []
+    left = 0
+    for cell in view.cells:
+        width = 2 + max((len(tally.words) for tally in cell.tallies.values()), default=0)
+        if width > left:
+            tables.append([])
+            left = room
+        tables[-1].append(cell)
+        left -= width
+    return tables
+
+
+def _aligned(rows: Sequence[Sequence[Text]]) -> list[Text]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for texts in rows:
+        for text, width in zip(texts[:-1], widths, strict=False):
+            text.pad_right(width - len(text))
+    return [Text("  ").join(texts) for texts in rows]
+
+
+def _word(tally: Tally | None) -> Text:
+    return Text(printable(tally.words), _STYLES[tally.standing]) if tally else Text("-", "dim")
+
+
+def _explanations(view: MatrixView) -> list[str]:
     lines = []
-    for row in result.rows:
-        titles: dict[str, list[str]] = defaultdict(list)
-        for entry in row.entries.values():
-            if entry.verdict is not Verdict.PASS or entry.expected:
-                titles[_explanation(entry)].append(entry.check.title)
-        lines += [f"{row.cell}:"] if titles else []
-        lines += [f"  {', '.join(checks)}: {text}" for text, checks in titles.items()]
+    for cell in sorted(view.cells, key=lambda cell: cell.standing):
+        lines += [f"{cell.id}:"] * bool(cell.notable)
+        lines += [f"  {alike.title}: {_explanation(alike.entry)}" for alike in cell.notable]
     return lines
 
 
@@ -85,6 +120,14 @@ def _explanation(entry: Entry) -> str:
     if entry.log:
         parts.append(f"log: {entry.log}")
     return "\n".join(parts).replace("\n", "\n    ")
+
+
+def _not_run(view: MatrixView) -> list[str]:
+    lines = ["not run:"] * bool(view.not_run)
+    for reason, places in view.not_run.items():
+        lines.append("  " + reason.replace("\n", "\n  "))
+        lines += [f"    {place}" for place in places]
+    return lines
 
 
 def _dropped_lines(dropped: Sequence[Dropped]) -> list[str]:

@@ -6,6 +6,7 @@ from stackbisect.config.cell import Cell
 from stackbisect.config.matrix import Matrix
 from stackbisect.config.matrix_file import ExpectedFailure
 from stackbisect.errors import UsageError, suggest
+from stackbisect.jobs.matrix_axes import axes_of
 from stackbisect.observation import Device, Verdict
 from stackbisect.probes.base import Probe
 from stackbisect.probes.commands import BuildAlone, Script, ShellCommand
@@ -34,7 +35,7 @@ def plan_cells(
             for expected in matrix.expected_failures.get(cell.id, ())
             if expected.releases is None or expected.releases.holds(release)
         )
-        planned.append(PlannedCell(cell.id, checks, expectations))
+        planned.append(PlannedCell(cell.id, checks, expectations, axes_of(cell)))
     return tuple(planned)
 
 

@@ -1,24 +1,33 @@
 """Writes a matrix run's result.json and index.html."""
 
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from stackbisect.cache import write_atomically
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.events import RunStarted
 from stackbisect.report.html import render
+from stackbisect.report.matrix_events import PlannedCell
+from stackbisect.report.matrix_patterns import FailurePattern, axis_values
 from stackbisect.report.matrix_result import Entry, MatrixResult, Row
+from stackbisect.report.matrix_view import MatrixView
 from stackbisect.runtimes.resolve import locked_versions
 
 
 def write_matrix_reports(run: RunDirectory, result: MatrixResult) -> None:
-    write_atomically(run.path / "result.json", json.dumps(_document(result), indent=1) + "\n")
+    view = MatrixView(result)
+    document = _document(result, view.patterns)
+    write_atomically(run.path / "result.json", json.dumps(document, indent=1) + "\n")
     started = run.journal.read(RunStarted)[0]
-    page = render("matrix.html.j2", result=result, started=started, versions_in=locked_versions)
+    page = render(
+        "matrix.html.j2", result=result, view=view, started=started, versions_in=locked_versions
+    )
     write_atomically(run.path / "index.html", page)
 
 
-def _document(result: MatrixResult) -> dict[str, object]:
+def _document(result: MatrixResult, patterns: Sequence[FailurePattern]) -> dict[str, object]:
     plan = result.plan
     return {
         "schema": 1,
@@ -29,7 +38,8 @@ def _document(result: MatrixResult) -> dict[str, object]:
         "source": plan.source,
         "revision": {"commit": plan.commit, "label": plan.label},
         "matrix": plan.matrix,
-        "cells": [_cell(row) for row in result.rows],
+        "patterns": [_pattern(pattern) for pattern in patterns],
+        "cells": [_cell(row, cell) for row, cell in zip(result.rows, plan.cells, strict=True)],
         "dropped": [asdict(dropped) for dropped in plan.dropped],
         "warnings": plan.warnings,
         "builds": result.builds,
@@ -37,9 +47,22 @@ def _document(result: MatrixResult) -> dict[str, object]:
     }
 
 
-def _cell(row: Row) -> dict[str, object]:
+def _pattern(found: FailurePattern) -> dict[str, object]:
+    statement = found.pattern.statement
+    return {
+        "checks": [asdict(check) for check in found.checks],
+        "summary": found.sentence,
+        "cells_run": found.pattern.ran,
+        "cells_failed": found.pattern.failed,
+        "where": asdict(statement)["terms"] if statement else None,
+        "rivals": [asdict(rival)["terms"] for rival in found.pattern.rivals],
+    }
+
+
+def _cell(row: Row, planned: PlannedCell) -> dict[str, object]:
     return {
         "id": row.cell,
+        "axes": axis_values(row, planned),
         "runtime": row.environment.lock.runtime if row.environment else None,
         "fixups": [fixup.name for build in row.builds for fixup in build.fixups],
         "checks": [_check(entry) for entry in row.entries.values()],
@@ -47,11 +70,14 @@ def _cell(row: Row) -> dict[str, object]:
 
 
 def _check(entry: Entry) -> dict[str, object]:
+    metric = entry.observation.metric
     return {
         "probe": entry.check.probe,
         "device": entry.check.device,
         "verdict": entry.verdict,
         "summary": entry.observation.summary,
+        "signature": entry.observation.signature,
+        "metric": metric if metric is not None and math.isfinite(metric) else None,
         "expected_failure": entry.expected,
         "unexpected": entry.is_unexpected_failure or entry.is_unexpected_pass,
         "log": entry.log,

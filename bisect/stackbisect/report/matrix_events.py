@@ -1,6 +1,7 @@
 """The journal events of a matrix run, besides those that every job writes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from stackbisect.config.matrix import Dropped
 from stackbisect.observation import Device, Observation, Verdict
@@ -17,6 +18,11 @@ class Check:
     def title(self) -> str:
         return f"{self.probe} ({self.device.upper()})" if self.device else self.probe
 
+    @property
+    def family(self) -> "Check":
+        """What `allreduce/sum` shares with `allreduce/max` on the same device."""
+        return Check(self.probe.partition("/")[0], self.device)
+
 
 @dataclass(frozen=True)
 class Expectation:
@@ -29,9 +35,12 @@ class Expectation:
 
 @dataclass(frozen=True)
 class PlannedCell:
+    """`axes` are the cell's values, as a pattern of failures names them."""
+
     id: str
     checks: tuple[Check, ...]
     expectations: tuple[Expectation, ...] = ()
+    axes: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

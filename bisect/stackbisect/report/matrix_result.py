@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntEnum, StrEnum
+from functools import cached_property
 
 from stackbisect.observation import Observation, Verdict
 from stackbisect.record.events import BuildEnded, EnvironmentReady, RunStopped, TrialRan
@@ -20,6 +21,15 @@ class Outcome(StrEnum):
     INFRASTRUCTURE = "infrastructure-error"
     NOTHING_RAN = "nothing-ran"
     STOPPED = "stopped"
+
+
+class Standing(IntEnum):
+    """How much an entry needs a reader's attention, the most first."""
+
+    BAD = 0
+    UNSURE = 1
+    GOOD = 2
+    ABSENT = 3
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,14 @@ class Entry:
     @property
     def is_unexpected_pass(self) -> bool:
         return self.verdict is Verdict.PASS and bool(self.expected)
+
+    @property
+    def standing(self) -> Standing:
+        if self.is_unexpected_failure:
+            return Standing.BAD
+        if self.expected or self.verdict is Verdict.INFRA:
+            return Standing.UNSURE
+        return Standing.GOOD if self.verdict is Verdict.PASS else Standing.ABSENT
 
     @property
     def word(self) -> str:
@@ -70,13 +88,13 @@ class MatrixResult:
     stopped: str | None
     runs: int
 
-    @property
+    @cached_property
     def columns(self) -> list[Check]:
         checks = list(dict.fromkeys(check for row in self.rows for check in row.entries))
         probes = [check.probe for check in checks]
         return sorted(checks, key=lambda check: probes.index(check.probe))
 
-    @property
+    @cached_property
     def entries(self) -> list[Entry]:
         return [entry for row in self.rows for entry in row.entries.values()]
 
@@ -97,7 +115,8 @@ class MatrixResult:
 
     @property
     def tally(self) -> str:
-        words = Counter(entry.word for entry in self.entries).most_common()
+        ranked = sorted(self.entries, key=lambda entry: entry.standing)
+        words = Counter(entry.word for entry in ranked).items()
         return ", ".join(f"{number} {word}" for word, number in words) or "every cell is dropped"
 
 

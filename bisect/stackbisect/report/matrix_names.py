@@ -1,0 +1,35 @@
+"""Names any set of a matrix's checks in a few words."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from stackbisect.observation import Device
+from stackbisect.report.matrix_events import Check
+from stackbisect.wording import count
+
+_MOST_NAMES = 6
+
+
+def name_checks(checks: Collection[Check], every: Sequence[Check]) -> str:
+    """A whole family of `every` is `family/*`, and all of them on a device "every GPU check"."""
+    chosen = set(checks)
+    if len(chosen) == len(every) > 2:
+        return "every check"
+    names, left = [], [check for check in every if check in chosen]
+    for device in Device:
+        on_device = [check for check in every if check.device is device]
+        if len(on_device) > 2 and chosen.issuperset(on_device):
+            names.append((f"every {device.upper()} check", len(on_device)))
+            left = [check for check in left if check.device is not device]
+    members: dict[Check, list[Check]] = defaultdict(list)
+    for check in every:
+        members[check.family].append(check)
+    for family in dict.fromkeys(check.family for check in left):
+        if len(members[family]) > 1 and chosen.issuperset(members[family]):
+            names.append((Check(f"{family.probe}/*", family.device).title, len(members[family])))
+        else:
+            names += [(check.title, 1) for check in members[family] if check in chosen]
+    shown = names if len(names) <= _MOST_NAMES + 1 else names[:_MOST_NAMES]
+    more = sum(size for _, size in names[len(shown) :])
+    listed = ", ".join(name for name, _ in shown)
+    return f"{listed} and {count(more, 'more check')}" if more else listed

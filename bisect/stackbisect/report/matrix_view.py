@@ -1,0 +1,142 @@
+"""A matrix's results, arranged for a reader: by family, failures first, each thing said once."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from stackbisect.report.matrix_events import Check
+from stackbisect.report.matrix_names import name_checks
+from stackbisect.report.matrix_patterns import FailurePattern, find_patterns
+from stackbisect.report.matrix_result import Entry, MatrixResult, Row, Standing
+
+_MOST_COLUMNS = 5
+_MOST_CELLS_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Tally:
+    """One family's entries in one cell, those that need attention first."""
+
+    entries: tuple[Entry, ...]
+
+    @property
+    def standing(self) -> Standing:
+        return self.entries[0].standing
+
+    @property
+    def words(self) -> str:
+        """Such as "pass", "5 pass" or "2/5 wrong"."""
+        total = len(self.entries)
+        words = Counter(it.word for it in self.entries if it.standing is self.standing)
+        word = "fail" if len(words) > 1 and self.standing is Standing.BAD else next(iter(words))
+        number = words.total() if word == "fail" else words[word]
+        if number < total and self.standing is Standing.GOOD:
+            return f"{number} {word}, {total - number} not run"
+        if number < total:
+            return f"{number}/{total} {word}"
+        return f"{total} {word}" if total > 1 and self.standing is not Standing.ABSENT else word
+
+
+@dataclass(frozen=True)
+class Alike:
+    """Entries of one cell with one explanation, as all have after a failed build."""
+
+    title: str
+    entries: tuple[Entry, ...]
+
+    @property
+    def entry(self) -> Entry:
+        return self.entries[0]
+
+
+class CellView:
+    def __init__(self, number: int, row: Row) -> None:
+        self.number, self.id, self.row = number, row.cell, row
+        self._entries = sorted(row.entries.values(), key=lambda entry: entry.standing)
+        self.standing = self._entries[0].standing if self._entries else Standing.ABSENT
+        families: dict[Check, list[Entry]] = {check.family: [] for check in row.entries}
+        for entry in self._entries:
+            families[entry.check.family].append(entry)
+        self.tallies = {family: Tally(tuple(entries)) for family, entries in families.items()}
+
+    @cached_property
+    def notable(self) -> list[Alike]:
+        """All but plain passes, and checks that did not run."""
+        return self._alike(
+            [entry for entry in self._entries if entry.standing < Standing.GOOD],
+            lambda it: (it.word, it.observation.summary, it.observation.evidence, it.expected),
+        )
+
+    @cached_property
+    def passed(self) -> dict[str, list[Entry]]:
+        """By the family's title."""
+        families: dict[str, list[Entry]] = defaultdict(list)
+        for entry in self._entries:
+            if entry.standing is Standing.GOOD:
+                families[entry.check.family.title].append(entry)
+        return families
+
+    @cached_property
+    def not_run(self) -> list[Alike]:
+        absent = [entry for entry in self._entries if entry.standing is Standing.ABSENT]
+        return self._alike(absent, lambda entry: entry.observation.summary)
+
+    def _alike(self, entries: Sequence[Entry], key: Callable[[Entry], object]) -> list[Alike]:
+        groups: dict[object, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            groups[key(entry), entry.log if entry.standing < Standing.GOOD else None].append(entry)
+        every = list(self.row.entries)
+        return [
+            Alike(name_checks([entry.check for entry in group], every), tuple(group))
+            for group in groups.values()
+        ]
+
+
+class MatrixView:
+    def __init__(self, result: MatrixResult) -> None:
+        self._result = result
+        self.cells = [CellView(number, row) for number, row in enumerate(result.rows, 1)]
+        self._members: dict[Check, list[Check]] = defaultdict(list)
+        for check in result.columns:
+            self._members[check.family].append(check)
+        self.numbers = {check: number for number, check in enumerate(result.columns, 1)}
+        self.families = list(self._members)
+        self.is_wide = len(self.families) > _MOST_COLUMNS
+
+    def title(self, family: Check) -> str:
+        """A family of one goes by that check's name."""
+        first, *others = self._members[family]
+        return family.title if others else first.title
+
+    @cached_property
+    def patterns(self) -> list[FailurePattern]:
+        return find_patterns(self._result)
+
+    @cached_property
+    def families_by_standing(self) -> list[Check]:
+        """Without those that ran nowhere, which `not_run` accounts for."""
+        worst = {
+            family: min(it.tallies[family].standing for it in self.cells if family in it.tallies)
+            for family in self.families
+        }
+        ran = [family for family in self.families if worst[family] is not Standing.ABSENT]
+        return sorted(ran or self.families, key=worst.__getitem__)
+
+    @cached_property
+    def not_run(self) -> dict[str, list[str]]:
+        """Each reason once, with the checks and cells that it applies to."""
+        cells: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for cell in self.cells:
+            for alike in cell.not_run:
+                cells[alike.entry.observation.summary][alike.title].append(cell.id)
+        return {
+            reason: [f"{checks} in {self._name_cells(ids)}" for checks, ids in places.items()]
+            for reason, places in cells.items()
+        }
+
+    def _name_cells(self, ids: Sequence[str]) -> str:
+        if len(ids) == len(self.cells) > 1:
+            return "every cell"
+        more = len(ids) - _MOST_CELLS_NAMED
+        return f"{', '.join(ids[:-more])} and {more} more cells" if more > 1 else ", ".join(ids)
