@@ -77,11 +77,11 @@ def _base(kind: BaseKind | None, system: str | None, cuda: str | None, image: st
     if image:
         return Base(BaseKind.OWN, image)
     if kind is BaseKind.NVIDIA and cuda:
-        return Base(kind, f"nvidia/cuda:{_image_version(cuda)}-devel-{system}")
+        return Base(kind, f"nvidia/cuda:{image_version(cuda)}-devel-{system}")
     return Base(BaseKind.PLAIN, system_table().systems[system or DEFAULT_SYSTEM].image)
 
 
-def _image_version(cuda: str) -> str:
+def image_version(cuda: str) -> str:
     if len(versions.parts(cuda)) > 2:
         return cuda
     release = cuda_table().releases.get(cuda)

@@ -31,7 +31,7 @@ def why_nccl_is_too_old(torch: str, nccl: str) -> str | None:
 @cache
 def why_static_only(torch: str, cuda: str, gpus: tuple[Gpu, ...]) -> str | None:
     """Why this torch runs on none of `gpus` beside this CUDA, although the two compile together."""
-    built_for = _wheel_cuda(torch)
+    built_for = wheel_cuda(torch)
     if built_for and versions.parts(built_for)[0] != versions.parts(cuda)[0]:
         return f"the torch {torch} wheel is for CUDA {built_for}, and the cell has CUDA {cuda}"
     series = _series(torch)
@@ -45,7 +45,7 @@ def why_static_only(torch: str, cuda: str, gpus: tuple[Gpu, ...]) -> str | None:
     return f"the torch {torch} wheel has kernels for sm_{oldest} to sm_{newest}, not for {names}"
 
 
-def _wheel_cuda(torch: str) -> str | None:
+def wheel_cuda(torch: str) -> str | None:
     if digits := torch.partition("+cu")[2]:
         return f"{digits[:-1]}.{digits[-1]}"
     series = _series(torch)

@@ -11,6 +11,7 @@ from stackbisect.output import LineHandler
 from stackbisect.process import Completed
 from stackbisect.progress import Progress
 from stackbisect.runtimes.lock import Lock
+from stackbisect.runtimes.resolve import Solver
 
 
 class Toolchain(StrEnum):
@@ -89,6 +90,9 @@ class Runtime(Protocol):
 
     def cached(self, cell: Cell) -> Environment | None:
         """The environment, if it is ready. Quick, and needs no network."""
+
+    def plan(self, cell: Cell, log: Path, solve: Solver) -> Lock:
+        """A lock for `prepare`, with the packages that `solve` chooses. Installs nothing."""
 
     def prepare(
         self, cell: Cell, progress: Progress, log: Path, lock: Lock | None = None

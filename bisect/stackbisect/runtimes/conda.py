@@ -16,6 +16,7 @@ from stackbisect.runtimes.layout import assembly_script, stack_contents
 from stackbisect.runtimes.local import LocalEnvironment
 from stackbisect.runtimes.lock import Lock
 from stackbisect.runtimes.resolve import (
+    Solver,
     name_of,
     resolve,
     resolved_before,
@@ -47,6 +48,9 @@ class CondaRuntime:
         if lock and all(map(is_complete, [_root(lock), *_layers(lock).values()])):
             return _environment(lock)
         return None
+
+    def plan(self, cell: Cell, log: Path, solve: Solver) -> Lock:
+        return solve(wanted_by(cell), log)
 
     def prepare(
         self, cell: Cell, progress: Progress, log: Path, lock: Lock | None = None

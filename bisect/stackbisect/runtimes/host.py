@@ -19,6 +19,7 @@ from stackbisect.progress import Progress
 from stackbisect.runtimes.base import Contents, Environment, Toolchain
 from stackbisect.runtimes.local import LocalEnvironment
 from stackbisect.runtimes.lock import Lock
+from stackbisect.runtimes.resolve import Solver
 
 _LIST_PACKAGES = """
 import json, platform
@@ -53,6 +54,9 @@ class HostRuntime:
 
     def cached(self, cell: Cell) -> Environment | None:
         return None if self.why_unusable(cell) else LocalEnvironment(self._contents, sealed=False)
+
+    def plan(self, cell: Cell, log: Path, solve: Solver) -> Lock:
+        return self._contents.lock
 
     def prepare(
         self, cell: Cell, progress: Progress, log: Path, lock: Lock | None = None

@@ -1,10 +1,12 @@
 """Calls py-rattler and uv, to resolve packages and to install them."""
 
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +22,46 @@ from stackbisect.runtimes.specs import conda_platform
 
 _TIMEOUT_SECONDS = 3600
 _CHANGE_THE_CELL = "Change the versions in the cell, or the packages that it adds."
+_DOES_NOT_FIT = re.compile(
+    r"No solution found|Failed to build `|have a source distribution or wheel"
+)
+_CHATTER = re.compile(r"(?m)^(warning:|Using Python) .*\n?|^.*No solution found.*\n\s*(cause: )?")
+_ANY_TIME = "9000-01-01T00:00:00Z"
+
+
+@dataclass(frozen=True)
+class PipLimits:
+    """`held` pins must be kept and `preferred` ones are kept if they fit, where they are needed at
+    all. Packages that are not `undated` must have been published `before` then."""
+
+    held: Sequence[str] = ()
+    preferred: Sequence[str] = ()
+    before: datetime | None = None
+    undated: Sequence[str] = ()
+    wheels_only: bool = False
+
+
+_NO_LIMITS = PipLimits()
 
 
 def solve_conda(
-    layers: Mapping[str, Sequence[str]], glibc: str, log: Path
+    layers: Mapping[str, Sequence[str]],
+    glibc: str,
+    log: Path,
+    preferred: Mapping[str, Sequence[CondaPackage]] | None = None,
 ) -> dict[str, tuple[CondaPackage, ...]]:
-    request = {"action": "solve", "layers": layers, "glibc": glibc, "platform": conda_platform()}
+    """Each layer keeps those of its `preferred` packages that fit."""
+    kept = {layer: [*map(asdict, packages)] for layer, packages in (preferred or {}).items()}
+    request = {"action": "solve", "layers": layers, "glibc": glibc, "preferred": kept}
     return {
         layer: tuple(CondaPackage(**package) for package in packages)
         for layer, packages in _rattler(request, log).items()
     }
+
+
+def conda_versions(name: str, log: Path) -> list[str]:
+    """Oldest first."""
+    return list(_rattler({"action": "versions", "name": name}, log))
 
 
 def install_conda(packages: Sequence[CondaPackage], prefix: Path, log: Path) -> None:
@@ -37,16 +69,27 @@ def install_conda(packages: Sequence[CondaPackage], prefix: Path, log: Path) -> 
     _rattler({"action": "install", "packages": listed, "prefix": str(prefix)}, log)
 
 
-def solve_pip(specs: Sequence[str], python: str, platform: str, log: Path) -> tuple[str, ...]:
-    """Exact versions of `specs` and of all that they need."""
+def solve_pip(
+    specs: Sequence[str], python: str, platform: str, log: Path, limits: PipLimits = _NO_LIMITS
+) -> dict[str, tuple[str, ...]]:
+    """Exact versions of `specs` and of all that they need, each with the names that need it."""
     with tempfile.TemporaryDirectory() as scratch:
-        wanted, pinned = Path(scratch, "wanted.txt"), Path(scratch, "pinned.txt")
+        wanted, held, pinned = (Path(scratch, name) for name in ("wanted", "held", "pinned.txt"))
         wanted.write_text("\n".join(specs))
-        target = ["--python", sys.executable, "--python-version", python]
-        target += ["--python-platform", platform]
-        plain = ["--no-header", "--no-annotate", "--output-file", str(pinned)]
-        _uv(["compile", str(wanted), *target, *plain], log)
-        return tuple(pinned.read_text().splitlines())
+        held.write_text("\n".join(limits.held))
+        pinned.write_text("\n".join(limits.preferred))  # uv prefers what its output file has.
+        flags = ["--python", sys.executable, "--python-version", python]
+        flags += ["--python-platform", platform, "--constraints", str(held)]
+        flags += ["--no-header", "--annotation-style", "line", "--output-file", str(pinned)]
+        if limits.before:
+            flags += ["--exclude-newer", limits.before.isoformat()]
+            flags += [f"--exclude-newer-package={name}={_ANY_TIME}" for name in limits.undated]
+        _uv(["compile", str(wanted), *flags, *["--only-binary=:all:"] * limits.wheels_only], log)
+        lines = [line.partition(" # via ") for line in pinned.read_text().splitlines()]
+    return {
+        pin.strip(): tuple(name for name in via.split(", ") if re.fullmatch(r"\w[\w.-]*", name))
+        for pin, _, via in lines
+    }
 
 
 def install_pip(pins: Sequence[str], python: Path, log: Path) -> None:
@@ -56,7 +99,8 @@ def install_pip(pins: Sequence[str], python: Path, log: Path) -> None:
 def _rattler(request: Mapping[str, object], log: Path) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
         request_file, answer_file = Path(scratch, "request.json"), Path(scratch, "answer.json")
-        request_file.write_text(json.dumps({**request, "cache": str(cache_directory("conda"))}))
+        here = {"cache": str(cache_directory("conda")), "platform": conda_platform()}
+        request_file.write_text(json.dumps({**request, **here}))
         module = "stackbisect.runtimes.rattler_child"
         argv = [sys.executable, "-P", "-m", module, str(request_file), str(answer_file)]
         env = {"STACKBISECT_CONDA_CHANNEL": network.conda_channel(), **_certificates()}
@@ -82,7 +126,9 @@ def _uv(arguments: Sequence[str], log: Path) -> None:
     argv = [find_uv_bin(), "--native-tls", "pip", *arguments]
     completed = run(Command(argv, _TIMEOUT_SECONDS, env=env), log)
     if not completed.ok:
-        raise _failure("PyPI", completed.last_lines(12), "No solution found" in completed.output)
+        unsolvable = bool(_DOES_NOT_FIT.search(completed.output))
+        said = _CHATTER.sub("", completed.last_lines(12))
+        raise _failure("PyPI", said, unsolvable)
 
 
 def _certificates() -> dict[str, str]:

@@ -15,7 +15,7 @@ import rattler
 
 
 async def solve(request: dict[str, Any], channel: str) -> object:
-    gateway = rattler.Gateway(cache_dir=Path(request["cache"]) / "repodata")
+    gateway = _gateway(request)
     system = {"__unix": "0", "__linux": "4.18", "__glibc": request["glibc"]}
     virtual = [
         rattler.GenericVirtualPackage(
@@ -25,17 +25,27 @@ async def solve(request: dict[str, Any], channel: str) -> object:
     ]
     answer = {}
     for layer, specs in request["layers"].items():
+        preferred = request["preferred"].get(layer, [])
+        hashes = {package["sha256"] for package in preferred}
+        known = await _records(request, channel, gateway, [it["name"] for it in preferred])
         records = await rattler.solve(
             [channel],
             specs,
             gateway=gateway,
             platforms=[request["platform"], "noarch"],
             virtual_packages=virtual,
+            locked_packages=[it for it in known if it.sha256 and it.sha256.hex() in hashes],
         )
         by_name = {record.name.normalized: record for record in records}
         dependencies_first = rattler.PackageRecord.sort_topologically([*records])
         answer[layer] = [_locked(by_name[record.name.normalized]) for record in dependencies_first]
     return answer
+
+
+async def versions(request: dict[str, Any], channel: str) -> object:
+    records = await _records(request, channel, _gateway(request), [request["name"]])
+    found = {str(record.version) for record in records}
+    return sorted(found, key=rattler.Version)
 
 
 async def install(request: dict[str, Any], channel: str) -> object:
@@ -46,6 +56,19 @@ async def install(request: dict[str, Any], channel: str) -> object:
         show_progress=False,
     )
     return None
+
+
+def _gateway(request: dict[str, Any]) -> rattler.Gateway:
+    return rattler.Gateway(cache_dir=Path(request["cache"]) / "repodata")
+
+
+async def _records(
+    request: dict[str, Any], channel: str, gateway: rattler.Gateway, names: list[str]
+) -> list[rattler.RepoDataRecord]:
+    if not names:
+        return []
+    found = await gateway.query([channel], [request["platform"], "noarch"], names, recursive=False)
+    return [record for subdir in found for record in subdir]
 
 
 def _locked(record: Any) -> dict[str, str]:
@@ -73,7 +96,7 @@ def _record(package: dict[str, str], channel: str) -> rattler.RepoDataRecord:
 
 def main(request_file: str, answer_file: str) -> None:
     request = json.loads(Path(request_file).read_text())
-    action = {"solve": solve, "install": install}[request["action"]]
+    action = {"solve": solve, "versions": versions, "install": install}[request["action"]]
     try:
         answer = {"result": asyncio.run(action(request, os.environ["STACKBISECT_CONDA_CHANNEL"]))}
     except Exception as error:

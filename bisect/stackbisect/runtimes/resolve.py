@@ -1,7 +1,7 @@
 """From a cell's version ranges to exact packages. The answer is cached, so that it stays put."""
 
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -27,9 +27,13 @@ class Wanted:
     glibc: str
 
 
+Solver = Callable[[Wanted, Path], Lock]
+"""`resolve`, or another way to choose exact packages. The path is a log."""
+
+
 def wanted_by(cell: Cell, glibc: str | None = None) -> Wanted:
     """`glibc` is that of the system the packages will run on; by default, this host's."""
-    return Wanted(conda_specs(cell), pip_specs(cell), _usable_glibc(glibc))
+    return Wanted(conda_specs(cell), pip_specs(cell), usable_glibc(glibc))
 
 
 def resolved_names() -> set[str]:
@@ -56,12 +60,16 @@ def resolve(wanted: Wanted, log: Path) -> Lock:
         conda = installers.solve_conda(wanted.conda, wanted.glibc, log)
         pins: tuple[str, ...] = ()
         if wanted.pip:
-            python = version_of("python", conda["python"])
-            target = f"{platform.machine()}-manylinux_{wanted.glibc.replace('.', '_')}"
-            pins = installers.solve_pip(wanted.pip, python or "", target, log)
+            pins = tuple(installers.solve_pip(wanted.pip, *pip_target(conda, wanted.glibc), log))
         lock = Lock("conda", conda, pins)
         write_atomically(entry, LOCK.dump_json(lock).decode())
     return lock
+
+
+def pip_target(conda: Mapping[str, Sequence[CondaPackage]], glibc: str) -> tuple[str, str]:
+    """The Python and the platform that wheels must suit."""
+    system = f"{platform.machine()}-manylinux_{glibc.replace('.', '_')}"
+    return version_of("python", conda.get("python", ())) or "", system
 
 
 def locked_versions(lock: Lock) -> dict[str, str]:
@@ -80,7 +88,7 @@ def version_of(name: str, packages: Sequence[CondaPackage]) -> str | None:
 
 
 @cache
-def _usable_glibc(glibc: str | None) -> str:
+def usable_glibc(glibc: str | None = None) -> str:
     glibc = glibc or platform.libc_ver()[1] or _NEWEST_GLIBC
     return _NEWEST_GLIBC if Version(glibc) >= Version(_NEWEST_GLIBC) else "2.17"
 

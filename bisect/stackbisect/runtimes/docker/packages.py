@@ -9,7 +9,7 @@ from stackbisect.errors import UsageError
 from stackbisect.redaction import redact
 from stackbisect.runtimes.docker.bases import BaseImage
 from stackbisect.runtimes.lock import Lock
-from stackbisect.runtimes.resolve import resolve, wanted_by
+from stackbisect.runtimes.resolve import Solver, resolve, wanted_by
 from stackbisect.runtimes.specs import BUILD_TOOLS
 
 _USUAL_GLIBC = "2.28"  # Assumed of a base that is not at hand; every supported release has it.
@@ -19,7 +19,7 @@ _CONDA_PATH = re.compile(r"[\w-]+/[\w.+!=-]+#[0-9a-f]{64}", re.ASCII)
 _PART_OF_TORCH = re.compile(r"(torch|triton|nvidia-[\w-]+|cuda-[\w-]+)==")
 
 
-def choose_packages(cell: Cell, base: BaseImage, log: Path) -> Lock:
+def choose_packages(cell: Cell, base: BaseImage, log: Path, solve: Solver = resolve) -> Lock:
     """What to install. apt's packages, and pip's on an own base, get exact only in the build."""
     lock = Lock("docker", apt=_apt_specs(cell), base_image=base.name, base_digest=base.digest)
     if cell.base.kind is BaseKind.OWN:
@@ -30,7 +30,7 @@ def choose_packages(cell: Cell, base: BaseImage, log: Path) -> Lock:
         if uses_nccl_of_base(cell, base):
             layers.pop("nccl", None)
         wanted = replace(wanted, conda=layers)
-    resolved = resolve(wanted, log)
+    resolved = solve(wanted, log)
     return replace(lock, conda=resolved.conda, pip=resolved.pip)
 
 

@@ -23,6 +23,7 @@ from stackbisect.runtimes.docker.inventory import build_lock, own_images
 from stackbisect.runtimes.docker.mounts import shares_files
 from stackbisect.runtimes.docker.templates import Templates
 from stackbisect.runtimes.lock import Lock
+from stackbisect.runtimes.resolve import Solver
 
 T = TypeVar("T")
 _NOT_SHARED = "the Docker daemon does not see this machine's files"
@@ -73,6 +74,9 @@ class DockerRuntime:
             return None
         return self._once(("cached", request), lambda: self.current(cell))
 
+    def plan(self, cell: Cell, log: Path, solve: Solver) -> Lock:
+        return packages.choose_packages(cell, self._base_at_hand(cell, None), log, solve)
+
     def prepare(
         self, cell: Cell, progress: Progress, log: Path, lock: Lock | None = None
     ) -> DockerEnvironment:
@@ -105,11 +109,7 @@ class DockerRuntime:
 
     def context(self, cell: Cell, log: Path, lock: Lock | None = None) -> Context:
         """What `prepare` would build. Needs no daemon, but is more exact with the base at hand."""
-        _require_possible(cell)
-        name, source = self._base_source(cell, lock)
-        at_hand = not self._why_no_daemon() and self.daemon.image(source)
-        base = self._examine_base(cell, name, source) if at_hand else BaseImage(name, source)
-        return self._context(cell, base, log, lock)
+        return self._context(cell, self._base_at_hand(cell, lock), log, lock)
 
     def build_once(
         self, name: str, write: Callable[[Path], None], log: Path, report: Callable[[int], None]
@@ -170,6 +170,12 @@ class DockerRuntime:
         if lock and lock.base_image and self._base_image in (None, lock.base_image):
             return lock.base_image, names.checked_reference(lock.base_digest or lock.base_image)
         return self.base_name(cell), self.base_name(cell)
+
+    def _base_at_hand(self, cell: Cell, lock: Lock | None) -> BaseImage:
+        _require_possible(cell)
+        name, source = self._base_source(cell, lock)
+        at_hand = not self._why_no_daemon() and self.daemon.image(source)
+        return self._examine_base(cell, name, source) if at_hand else BaseImage(name, source)
 
     def _obtain_base(
         self, cell: Cell, lock: Lock | None, progress: Progress, log: Path

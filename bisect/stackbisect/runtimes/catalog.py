@@ -1,0 +1,79 @@
+"""Lists the releases of a package on PyPI or conda-forge."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from urllib.parse import unquote
+
+import requests
+from packaging.utils import parse_sdist_filename, parse_wheel_filename
+from packaging.version import Version
+
+from stackbisect import network
+from stackbisect.errors import InfraError
+from stackbisect.runtimes import installers
+
+_ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
+_ANCHOR = re.compile(r"<a\s([^>]*\bhref=[\"']([^\"'#?]+)[^>]*)>", re.I)
+_UPLOAD_TIME = re.compile(r"data-upload-time=[\"']([^\"']+)")
+_UNFINISHED = re.compile(r"\d(a|b|rc)\d|alpha|beta|dev", re.I)
+
+
+@dataclass(frozen=True)
+class Release:
+    """A release that is not `final` was withdrawn, or is a pre-release."""
+
+    version: str
+    published: datetime | None = None
+    final: bool = True
+
+
+def pypi_releases(name: str) -> list[Release]:
+    """Oldest first; none if the index does not know the name."""
+    try:
+        page = network.fetch(f"{network.package_index()}/{name}/", accept=_ACCEPT).text
+    except InfraError as error:
+        cause = error.__cause__
+        if isinstance(cause, requests.HTTPError) and cause.response.status_code == 404:
+            return []
+        raise
+    return parse_releases(page)
+
+
+def conda_releases(name: str, log: Path) -> list[Release]:
+    found = installers.conda_versions(name, log)
+    return [Release(version, final=not _UNFINISHED.search(version)) for version in found]
+
+
+def parse_releases(page: str) -> list[Release]:
+    """From a page of the simple index, in JSON or in HTML. Not every mirror has dates."""
+    files: dict[Version, list[tuple[datetime | None, bool]]] = {}
+    for name, published, withdrawn in _files(page):
+        with suppress(ValueError):
+            parse = parse_wheel_filename if name.endswith(".whl") else parse_sdist_filename
+            time = datetime.fromisoformat(published) if published else None
+            files.setdefault(parse(name)[1], []).append((time, withdrawn))
+    return [
+        Release(
+            str(version),
+            min((time for time, _ in its if time), default=None),
+            not (version.is_prerelease or all(withdrawn for _, withdrawn in its)),
+        )
+        for version, its in sorted(files.items())
+    ]
+
+
+def _files(page: str) -> Iterator[tuple[str, str | None, bool]]:
+    try:
+        listed = json.loads(page)["files"]
+        yield from [
+            (it["filename"], it.get("upload-time"), bool(it.get("yanked"))) for it in listed
+        ]
+    except (ValueError, LookupError, TypeError):
+        for attributes, url in _ANCHOR.findall(page):
+            time = _UPLOAD_TIME.search(attributes)
+            yield unquote(url.rpartition("/")[2]), time and time[1], "data-yanked" in attributes
