@@ -13,6 +13,7 @@ from stackbisect.jobs.bisect_trials import Trials
 from stackbisect.jobs.finding import Finding
 from stackbisect.jobs.setup import Setup, recorded_run
 from stackbisect.jobs.workbench import open_workbench
+from stackbisect.observation import Device
 from stackbisect.probes.base import Probe
 from stackbisect.record.bisection import BisectionConcluded, BisectionPlanned
 from stackbisect.record.directory import RunDirectory
@@ -34,6 +35,7 @@ class Request:
     patterns: Patterns
     out: Path | None = None
     rebuild: bool = False
+    device: Device | None = None
 
 
 def bisect(setup: Setup, request: Request, then: Callable[[Finding], None]) -> Bisection:
@@ -43,11 +45,11 @@ def bisect(setup: Setup, request: Request, then: Callable[[Finding], None]) -> B
         _announce(setup, request, run)
         with open_workbench(setup, request.cell, run) as bench:
             bench.rebuilds = request.rebuild
-            trials = Trials(setup, bench, options, request.patterns)
+            trials = Trials(setup, bench, options, request.patterns, request.device)
             order = [history.old, history.new][:: -1 if options.find is Find.FIX else 1]
             ends = check_ends(setup, trials, request.probes, order, run)
-            conclusion = SearchLoop(setup, trials, ends, history, options).conclude()
-            conclusion = _record(setup, run, history, ends, conclusion)
+            loop = SearchLoop(setup, trials, ends, history, options, bench.builder.is_built)
+            conclusion = _record(setup, run, history, ends, loop.conclude())
             write_bisection_files(run)
             then(Finding(setup, run, trials, history, options, ends, conclusion))
     return read_bisection(run)

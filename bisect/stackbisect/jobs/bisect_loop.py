@@ -1,11 +1,13 @@
 """Drives the search: asks it what to try, tries that, and tells it what came of it."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from stackbisect.jobs.bisect_ends import Ends
 from stackbisect.jobs.bisect_isolation import Isolation
-from stackbisect.jobs.bisect_trials import Trials
+from stackbisect.jobs.bisect_trials import TrialsOn
 from stackbisect.jobs.setup import Setup
 from stackbisect.observation import Verdict
 from stackbisect.search.engine import Search
@@ -18,8 +20,15 @@ _BUILD_TRIES_WHEN_SOUGHT = 2  # Builds can be flaky too.
 
 class SearchLoop:
     def __init__(
-        self, setup: Setup, trials: Trials, ends: Ends, history: History, options: Options
+        self,
+        setup: Setup,
+        trials: TrialsOn[Any],
+        ends: Ends,
+        history: History,
+        options: Options,
+        is_built: Callable[[str], bool] = lambda _: False,
     ) -> None:
+        self._is_built = is_built
         self._setup, self._trials, self._ends, self._history = setup, trials, ends, history
         self._first = [trials.meaning(trial) for trial in (ends.passing, ends.failing)]
         trials.timed |= all(trial.metric is not None for trial in self._first)
@@ -67,7 +76,7 @@ class SearchLoop:
         asked = commits if len(commits) <= _CACHE_LOOKUPS else ()
         budget = options.max_runs and max(options.max_runs - self._later_runs, 1)
         options = replace(options, jobs=self._trials.jobs, max_runs=budget)
-        search = Search(self._history, options, filter(self._trials.bench.builder.is_built, asked))
+        search = Search(self._history, options, filter(self._is_built, asked))
         for trial in self._first:
             search.record(trial)
         return search

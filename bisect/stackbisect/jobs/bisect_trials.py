@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from statistics import median
+from typing import Generic, Protocol, TypeVar
 
+from stackbisect.builds.builders import Build
+from stackbisect.config.placement import GpuAccess
 from stackbisect.jobs.bisect_reading import Patterns
 from stackbisect.jobs.parallel import in_parallel
 from stackbisect.jobs.setup import Setup
-from stackbisect.jobs.workbench import Workbench
+from stackbisect.jobs.workbench import Reading, Workbench
 from stackbisect.observation import Device
 from stackbisect.probes.base import Probe
 from stackbisect.probes.ranks import DEFAULT_RANKS
@@ -14,14 +17,49 @@ from stackbisect.record.events import TrialRan
 from stackbisect.search.model import Options, Step, Trial
 
 
-class Trials:
+class Bench(Protocol):
+    """What trials need of a `Workbench`. Its "commits" may name anything that can be tried."""
+
+    gpus: GpuAccess
+    rebuilds: bool
+    last_built: str | None
+
+    def build(self, commit: str, tries: int = 1, /) -> Build: ...
+
+    def built(self, commit: str, /) -> Build | None: ...
+
+    def forget(self, commit: str, /) -> None: ...
+
+    def trial(
+        self,
+        commit: str,
+        probe: Probe,
+        device: Device,
+        reading: Reading,
+        build_tries: int,
+        along: Sequence[Probe],
+        /,
+    ) -> TrialRan: ...
+
+
+SomeBench = TypeVar("SomeBench", bound=Bench)
+
+
+class TrialsOn(Generic[SomeBench]):
+    """`device` replaces the choice of GPUs wherever there are enough."""
+
     def __init__(
-        self, setup: Setup, bench: Workbench, options: Options, patterns: Patterns
+        self,
+        setup: Setup,
+        bench: SomeBench,
+        options: Options,
+        patterns: Patterns,
+        device: Device | None = None,
     ) -> None:
         self._progress, self.bench, self._patterns = setup.progress, bench, patterns
         enough_gpus = len(bench.gpus.uuids) >= (setup.ranks or DEFAULT_RANKS)
-        self._device = Device.GPU if enough_gpus else Device.CPU
-        self._any_gpu = Device.GPU if bench.gpus.uuids else Device.CPU
+        self._device = device or (Device.GPU if enough_gpus else Device.CPU)
+        self._any_gpu = device or (Device.GPU if bench.gpus.uuids else Device.CPU)
         self._jobs = options.jobs
         self._charged: set[str] = set()
         self._shown: set[str] = set()
@@ -79,3 +117,6 @@ class Trials:
         line = f"{heading}: {trial.observation.summary}"
         self._progress.say(f"{heading} again" if line in self._shown else line)
         self._shown.add(line)
+
+
+Trials = TrialsOn[Workbench]

@@ -15,10 +15,11 @@ from stackbisect.errors import InfraError, UsageError
 from stackbisect.host import compile_jobs
 from stackbisect.jobs.locks import asked_by, check_lock
 from stackbisect.jobs.setup import Setup
+from stackbisect.jobs.shared_build import for_python
 from stackbisect.observation import Observation, Verdict
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.events import BuildEnded, EnvironmentReady
-from stackbisect.runtimes.base import Environment
+from stackbisect.runtimes.differences import masked
 from stackbisect.runtimes.lock import Lock
 from stackbisect.runtimes.table import choose_runtime
 from stackbisect.sources.source import Source, open_nccl_source
@@ -59,9 +60,20 @@ def cell_with_packages(project: Project, cell: Cell) -> Cell:
 
 
 class Stack:
-    """Making one prepares the environment and builds the parts that do not vary."""
+    """Making one prepares the environment and builds the parts that do not vary.
 
-    def __init__(self, setup: Setup, cell: Cell, run: RunDirectory) -> None:
+    With `build_in`, builds are made in that lesser environment, and so serve every stack that
+    names it. A `quiet` stack does not introduce its cell.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        cell: Cell,
+        run: RunDirectory,
+        build_in: Lock | None = None,
+        quiet: bool = False,
+    ) -> None:
         if setup.project.run.nccl_library and not cell.cuda:
             raise UsageError(
                 f"{setup.project.name} needs CUDA, and {cell.id} is a CPU cell.",
@@ -73,7 +85,22 @@ class Stack:
         lock = setup.locks.get(cell.id)
         check_lock(cell, lock)
         nccl = self._find_nccl_source(lock)
-        self.environment = self._prepare(lock, nccl[1] if nccl else None, asked_by(cell))
+        choice = choose_runtime(setup.runtimes, self.cell)
+        if not quiet:
+            aside = f" ({choice.passed_over})" if choice.passed_over else ""
+            setup.progress.say(f"cell: {cell.id}, with the {choice.runtime.name} runtime{aside}")
+        log, started = run.new_log("environment", cell.id), time.monotonic()
+        log.touch()
+        self.environment = choice.runtime.prepare(self.cell, setup.progress, log, lock)
+        self._build_environment = self.environment
+        if build_in:
+            self._build_environment = choice.runtime.prepare(
+                self.cell, setup.progress, log, build_in
+            )
+        made = self.environment.contents.lock
+        self.lock = replace(made, nccl_commit=nccl[1] if nccl else None, asked=asked_by(cell))
+        seconds, shown = time.monotonic() - started, replace(cell, env=masked(cell.env))
+        run.journal.append(EnvironmentReady(cell.id, self.lock, seconds, run.relative(log), shown))
         if nccl:
             self._fix(load_project("nccl"), *nccl)
         if setup.held:
@@ -103,6 +130,9 @@ class Stack:
         kept = self._run.relative(log) if log.exists() else None
         facts = (build.compiled, build.seconds, build.fixups, build.failure, kept)
         self._run.journal.append(BuildEnded(self.cell.id, project.name, commit, label, *facts))
+        if self._build_environment is not self.environment and not build.failure:
+            there, here = self._build_environment.contents, self.environment.contents
+            build = replace(build, directory=for_python(build.directory, there.python, here.python))
         return build, log
 
     def expose(self, build: Build) -> Exposure:
@@ -142,23 +172,6 @@ class Stack:
             )
         return source, commit
 
-    def _prepare(
-        self, lock: Lock | None, nccl_commit: str | None, asked: Mapping[str, str]
-    ) -> Environment:
-        progress, started = self._setup.progress, time.monotonic()
-        choice = choose_runtime(self._setup.runtimes, self.cell)
-        aside = f" ({choice.passed_over})" if choice.passed_over else ""
-        progress.say(f"cell: {self.cell.id}, with the {choice.runtime.name} runtime{aside}")
-        log = self._run.new_log("environment", self.cell.id)
-        log.touch()
-        environment = choice.runtime.prepare(self.cell, progress, log, lock)
-        made = replace(environment.contents.lock, nccl_commit=nccl_commit, asked=asked)
-        seconds = time.monotonic() - started
-        self._run.journal.append(
-            EnvironmentReady(self.cell.id, made, seconds, self._run.relative(log))
-        )
-        return environment
-
     def _fix(self, project: Project, source: Source, commit: str) -> None:
         builder = CachedBuilder(source, self._compiler(project), self._setup.host)
         build, log = self.build(builder, project, commit)
@@ -168,8 +181,8 @@ class Stack:
 
     def _compiler(self, project: Project, builds_at_once: int = 1) -> Compiler:
         homes = [str(part.directory) for part in self.fixed if part.project.run.nccl_library]
-        recipe = plan_recipe(project, self.cell, self.environment.contents, *homes[-1:])
+        recipe = plan_recipe(project, self.cell, self._build_environment.contents, *homes[-1:])
         recipe = replace(recipe, timeout=self._setup.build_timeout or recipe.timeout)
         jobs = compile_jobs(self._setup.host, builds_at_once)
         reads = tuple(part.directory for part in self.fixed)
-        return Compiler(recipe, self.environment, jobs, reads)
+        return Compiler(recipe, self._build_environment, jobs, reads)

@@ -22,7 +22,10 @@ from stackbisect.runtimes.lock import Lock
 
 _JOURNAL = "journal.jsonl"
 _LOCK = "lock.json"
-_OWN_FILES = (_JOURNAL, _LOCK, "result.json", "index.html", "logs")
+_OWN_FILES = (
+    *(_JOURNAL, _LOCK, "result.json", "index.html", "logs"),
+    *("fix.patch", "reproducer", "commits", "releases"),
+)
 
 
 class RunDirectory:
@@ -84,6 +87,13 @@ def open_run(path: Path, started: RunStarted) -> Iterator[RunDirectory]:
         run = RunDirectory(path)
         run.journal.append(started)
         yield run
+
+
+def saved_run(path: Path) -> RunDirectory:
+    """An earlier run, to read."""
+    if not (path / _JOURNAL).is_file():
+        raise UsageError(f"{path} holds no {_JOURNAL}.", "Name the directory of a run.")
+    return RunDirectory(path)
 
 
 def read_locks(run: Path) -> dict[str, Lock]:

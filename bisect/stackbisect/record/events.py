@@ -1,7 +1,9 @@
 """The journal's events that every job writes. Logs are named relative to the run directory."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 
+from stackbisect.config.cell import Cell
 from stackbisect.host import Host
 from stackbisect.observation import Device, Observation
 from stackbisect.runtimes.lock import Lock
@@ -9,11 +11,14 @@ from stackbisect.runtimes.lock import Lock
 
 @dataclass(frozen=True)
 class RunStarted:
+    """`directory` is where the relative paths among the arguments start."""
+
     job: str
     arguments: tuple[str, ...]
     version: str
     host: Host
     schema: int = 1
+    directory: str = field(default_factory=os.getcwd)
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,13 @@ class RunStopped:
 
 @dataclass(frozen=True)
 class EnvironmentReady:
+    """`definition` is without the project's packages, and its secret variables are masked."""
+
     cell: str
     lock: Lock
     seconds: float
     log: str
+    definition: Cell | None = None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,163 @@
+"""Questions about variants that take repeats to answer: do two differ, and which is this like?"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Any
+
+from stackbisect.cache import content_key
+from stackbisect.config.cell import Cell
+from stackbisect.config.placement import gpu_access
+from stackbisect.jobs.bisect_ends import Ends, raise_if_machine_failed
+from stackbisect.jobs.bisect_loop import SearchLoop
+from stackbisect.jobs.bisect_reading import Patterns
+from stackbisect.jobs.bisect_trials import TrialsOn
+from stackbisect.jobs.reproducer import Case, Side, write_case
+from stackbisect.jobs.setup import Setup
+from stackbisect.jobs.stack import cell_with_packages
+from stackbisect.jobs.variants import Variant, VariantBench, open_variants
+from stackbisect.observation import Device, Verdict
+from stackbisect.probes.base import Probe
+from stackbisect.record.directory import RunDirectory
+from stackbisect.record.events import TrialRan
+from stackbisect.runtimes.differences import Place
+from stackbisect.search.model import Conclusion, Find, History, Options, Status
+from stackbisect.search.shrink import Answer
+
+_PASSES_IF_STEADY = 2
+_MOST_PASSES = 40
+_MEASUREMENTS = 3
+_UNANSWERED = (Status.SKIPPED, Status.INFRA)
+
+
+@dataclass(frozen=True)
+class Method:
+    """How variants are tried. With `rebuild`, each has a build of its own."""
+
+    options: Options
+    patterns: Patterns
+    rebuild: bool = False
+    device: Device | None = None
+
+
+@contextmanager
+def open_experiment(
+    setup: Setup, run: RunDirectory, method: Method, cell: Cell, moving: set[str]
+) -> Iterator["Experiment"]:
+    """Whether `cell` can use this host's GPUs decides where every variant is run."""
+    gpus = gpu_access(cell, setup.host)
+    with open_variants(setup, run, gpus, set() if method.rebuild else moving) as bench:
+        bench.rebuilds = method.rebuild and bool(setup.build_command)
+        yield Experiment(setup, run, bench, method)
+
+
+class Experiment:
+    def __init__(
+        self, setup: Setup, run: RunDirectory, bench: VariantBench, method: Method
+    ) -> None:
+        self.setup, self.run, self.bench, self.method = setup, run, bench, method
+        self.trials: TrialsOn[Any] = TrialsOn(
+            setup, bench, method.options, method.patterns, method.device
+        )
+        self._labels: dict[str, str] = {}
+
+    def variant(self, label: str, place: Place, commit: str) -> str:
+        """Returns the label, which is an earlier one if that is the same variant."""
+        key = content_key(repr(replace(place, cell=replace(place.cell, id=""))), commit)
+        if key not in self._labels:
+            if label in self.bench.variants:
+                label = f"{label} ({len(self.bench.variants) + 1})"
+            self._labels[key] = label
+            name = f"{place.cell.id}+{key[:6]}"
+            self.bench.add(Variant(label, name, commit, [lambda: place]))
+        return self._labels[key]
+
+    def once(self, probe: Probe, label: str) -> TrialRan:
+        return self.trials.run(probe, [label], 1)[0]
+
+    def runs(self, probe: Probe, label: str) -> list[TrialRan]:
+        return [trial for trial in self.bench.seen[label] if trial.probe == probe.name]
+
+    def search(self, ends: Ends, labels: list[str], options: Options) -> Conclusion:
+        """Along `labels`, from the old end to the new."""
+        pairs = list(zip(labels[1:], labels, strict=False))[::-1]
+        history = History(labels[0], labels[-1], {label: [parent] for label, parent in pairs})
+        conclusion = SearchLoop(self.setup, self.trials, ends, history, options).conclude()
+        ends_seen = [it for end in (history.old, history.new) for it in self.runs(ends.probe, end)]
+        raise_if_machine_failed(ends_seen, [history.old, history.new])
+        return conclusion
+
+    def contrast(self, probe: Probe, passing: str, failing: str) -> Conclusion:
+        """`found` if repeats confirm that the one passes and the other fails."""
+        seen = [self.runs(probe, it) or [self.once(probe, it)] for it in (passing, failing)]
+        options = replace(self.method.options, find=Find.REGRESSION)
+        return self.search(Ends(probe, seen[0][-1], seen[1][-1]), [passing, failing], options)
+
+    def failure_rate(self, probe: Probe, label: str) -> float:
+        verdicts = [trial.observation.verdict for trial in self.runs(probe, label)]
+        failures = sum(verdict.is_failure for verdict in verdicts)
+        return failures / max(1, failures + verdicts.count(Verdict.PASS))
+
+    def write_reproducer(
+        self, probe: Probe, good: str, bad: str, headline: str, *facts: tuple[str, str]
+    ) -> None:
+        sides = []
+        for label, fails in ((good, False), (bad, True)):
+            place, runs = self.bench.place(label), self.runs(probe, label)
+            if not (place and place.lock and runs):
+                return
+            if place.unset:
+                self.setup.progress.say("no reproducer: a cell cannot unset an image's variable")
+                return
+            shown = next((it for it in runs if it.observation.verdict.is_failure == fails), runs[0])
+            commit = self.bench.variants[label].commit
+            cell = cell_with_packages(self.setup.project, place.cell)
+            sides.append(Side(label, cell, place.lock, commit, shown.observation))
+        rate = self.failure_rate(probe, bad) or 1.0
+        how = (shown.device, self.method.patterns, facts, rate)
+        write_case(self.setup, self.run, Case(headline, probe, sides[0], sides[1], *how))
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Says whether a variant is like the new side of `found`, which fails unless a fix is sought.
+    `rate` is the share of runs in which the failure was seen to show."""
+
+    experiment: Experiment
+    probe: Probe
+    found: Conclusion
+    rate: float
+    find: Find = Find.REGRESSION
+
+    def like_new(self, label: str) -> Answer:
+        if change := self.found.change:
+            metrics = [self._run(label, n).observation.metric for n in range(_MEASUREMENTS)]
+            if len(values := [it for it in metrics if it is not None]) < len(metrics):
+                return Answer.UNKNOWN
+            nearer = abs(median(values) - change.after) < abs(median(values) - change.before)
+            return Answer.YES if nearer else Answer.NO
+        fails = self._fails(label)
+        if fails is None:
+            return Answer.UNKNOWN
+        return Answer.YES if fails == (self.find is Find.REGRESSION) else Answer.NO
+
+    def _fails(self, label: str) -> bool | None:
+        options = self.experiment.method.options
+        needed = _PASSES_IF_STEADY
+        if 0 < self.rate < 1:
+            needed += math.ceil(math.log(1 - options.confidence) / math.log(1 - self.rate))
+        for number in range(min(needed, _MOST_PASSES)):
+            trial = self.experiment.method.patterns.meaning(self._run(label, number))
+            if trial.status in _UNANSWERED:
+                return None
+            if trial.status is not Status.PASSED:
+                alike = self.found.failure and trial.signature == self.found.failure.signature
+                excused = options.any_failure and trial.status is not Status.BUILD_FAILED
+                return True if alike or excused else None
+        return False
+
+    def _run(self, label: str, number: int) -> TrialRan:
+        runs = self.experiment.runs(self.probe, label)
+        return runs[number] if number < len(runs) else self.experiment.once(self.probe, label)

@@ -1,0 +1,124 @@
+"""The journal's events of the jobs that vary the environment: an axis, triage and compare."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from stackbisect.runtimes.differences import Difference
+from stackbisect.runtimes.likelihood import Suspect
+from stackbisect.search.model import Outcome
+
+
+@dataclass(frozen=True)
+class VariantNamed:
+    """The trials whose `cell` is this one are those of `label`."""
+
+    label: str
+    cell: str
+
+
+@dataclass(frozen=True)
+class VariantMade:
+    """`changes` are against the job's first variant. A `shared_build` was made without them."""
+
+    label: str
+    changes: tuple[Difference, ...]
+    shared_build: bool
+
+
+@dataclass(frozen=True)
+class AxisPlanned:
+    """`versions` holds the version for each release's label, from the old end to the new."""
+
+    package: str
+    cell: str
+    commit: str
+    revision: str
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class CompanionsTried:
+    """What else moves between a culprit release and the one before it. `tried` could be moved
+    without it; `to_blame` are those of them that suffice."""
+
+    companions: tuple[Difference, ...]
+    tried: tuple[Difference, ...] = ()
+    to_blame: tuple[Difference, ...] = ()
+
+
+class Blame(StrEnum):
+    CODE = "code"
+    ENVIRONMENT = "environment"
+    BOTH = "both"
+    HOST = "host"
+    FLAKY = "flaky"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class SidesListed:
+    """`facts` are rows for the report. `verdicts` has a check's on each side, where they differ."""
+
+    old: str
+    new: str
+    suspects: tuple[Suspect, ...]
+    facts: tuple[tuple[str, str], ...] = ()
+    verdicts: tuple[tuple[str, str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Corner:
+    code: str
+    environment: str
+    result: str
+
+
+@dataclass(frozen=True)
+class CornersTried:
+    corners: tuple[Corner, ...]
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    """The variant `passing` becomes `failing` by the `needed` differences, which bring `dragged`.
+    With no `confidence`, repeats did not confirm that. If `minimal`, none can be left out."""
+
+    passing: str
+    failing: str
+    needed: tuple[Difference, ...]
+    dragged: tuple[Difference, ...]
+    minimal: bool
+    confidence: float | None
+
+
+@dataclass(frozen=True)
+class Blamed:
+    """A commit, or a release of `package`."""
+
+    label: str
+    confidence: float
+    commit: str | None = None
+    package: str | None = None
+    version: str | None = None
+
+
+@dataclass(frozen=True)
+class SearchEnded:
+    """A bisection with a run directory of its own, inside this one."""
+
+    directory: str
+    outcome: Outcome
+    headline: str
+    culprits: tuple[Blamed, ...]
+    builds: int
+    runs: int
+
+
+@dataclass(frozen=True)
+class InquiryConcluded:
+    """`outcome` is None where nothing was run. Only triage has a `blame`."""
+
+    outcome: Outcome | None
+    headline: str
+    reason: str
+    blame: Blame | None = None
