@@ -1,0 +1,117 @@
+"""`stackbisect triage GREEN_RUN RED_RUN`. What no flag says is taken from the red run's command."""
+
+import argparse
+from pathlib import Path
+from typing import NoReturn
+
+from stackbisect.cli import follow_up, matrix, options, search_flags
+from stackbisect.cli.bisect_summary import print_summary
+from stackbisect.cli.inquiry_summary import conclude
+from stackbisect.cli.probe_choice import chosen_probes
+from stackbisect.cli.terminal import Terminal
+from stackbisect.config.project import Project, is_url
+from stackbisect.errors import ExitCode, UsageError
+from stackbisect.jobs.experiment import Method
+from stackbisect.jobs.triage import TriageRequest, triage
+from stackbisect.jobs.triage_runs import Night, Turn, find_turns, read_night
+from stackbisect.probes.base import Probe
+from stackbisect.record.directory import check_usable
+from stackbisect.runtimes.differences import MASK, Difference, Kind, between
+
+# Not inherited: the runs' own cells and locks are used, and the check is the one that turned.
+_OF_ONE_RUN = {"revision", "cell", "probe", "matrix", "lock", "out", "list", "runtime"}
+_PATHS = ("project", "repo", "hold_repo", "script", "templates")
+_SHAPE_THE_CHECK = ("run", "script", "ranks", "timeout", "project", "hold")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("green", type=Path, metavar="GREEN_RUN", help="the directory of a matrix run that passed")
+    add("red", type=Path, metavar="RED_RUN", help="that of a later one that failed")
+    add("--cell", metavar="GLOB", help="where several cells turned red, the one to look into")
+    add("--rebuild", action="store_true", help="share no build between environments")
+    search_flags.add_check_flags(parser, "the first that turned red", metric=False)
+    search_flags.add_search_flags(parser)
+    follow_up.add_flags(parser)
+    options.add_project_flags(parser)
+    options.add_runtime_flags(parser)
+    options.add_run_flags(parser)
+    parser.set_defaults(source=None)
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
+    if args.matrix or args.lock:
+        raise UsageError("The runs hold their cells and locks.", "Leave out --matrix and --lock.")
+    green, red = read_night(args.green), read_night(args.red)
+    if args.out:
+        if any(it.resolve().is_relative_to(args.out.resolve()) for it in (args.green, args.red)):
+            raise UsageError(f"{args.out} holds a run that is to be read.", "Give another --out.")
+        check_usable(args.out)
+    named = args.probe or [name for name in ("run", "script") if getattr(args, name)]
+    turn, *others = find_turns(green, red, args.cell, named)
+    _inherit(args, red, turn)
+    project = options.project_from(args)
+    probe = _probe(args, project, turn)
+    setup = options.setup_from(args, terminal, project)
+    patterns = search_flags.patterns_from(args)
+    request = TriageRequest(
+        green,
+        red,
+        turn,
+        tuple(others),
+        _changed_flags(green, red),
+        probe,
+        Method(search_flags.options_from(args), patterns, args.rebuild, turn.check.device),
+        follow_up.follow_up(args, terminal),
+        lambda search: print_summary(search, terminal),
+        args.out,
+    )
+    return conclude(triage(setup, request), terminal)
+
+
+class _RecordedParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"A run's command cannot be read: {message}.", "Name another run.")
+
+
+def _flags_of(night: Night) -> dict[str, object]:
+    parser = _RecordedParser(add_help=False, allow_abbrev=False)
+    matrix.add_arguments(parser)
+    return vars(parser.parse_known_args(night.started.arguments[1:])[0])
+
+
+def _inherit(args: argparse.Namespace, red: Night, turn: Turn) -> None:
+    for name, value in _flags_of(red).items():
+        if name in _OF_ONE_RUN or getattr(args, name, None) is not None:
+            continue
+        if isinstance(value, str) and f"{MASK}@" in value:
+            flag = f"--{name.replace('_', '-')}"
+            raise UsageError(
+                f"{red.path} does not keep the credentials in {flag}.", f"Give {flag}."
+            )
+        if name in _PATHS and value and not is_url(str(value)):
+            there = Path(red.started.directory, str(value))
+            # Beside `--project horovod` there may well be a directory of that name.
+            if there.is_file() if name == "project" else there.exists():
+                value = there if isinstance(value, Path) else str(there)
+        setattr(args, name, value)
+    assert turn.red.environment
+    # A lock that Docker made serves conda too, where there is no Docker.
+    made_by = turn.red.environment.lock.runtime
+    args.runtime = args.runtime or (None if made_by == "docker" else made_by)
+
+
+def _probe(args: argparse.Namespace, project: Project, turn: Turn) -> Probe:
+    name = turn.check.probe
+    args.run, args.script = (getattr(args, it) if it == name else None for it in ("run", "script"))
+    args.probe = [] if args.run or args.script else [name]
+    return chosen_probes(args, project)[0]
+
+
+def _changed_flags(green: Night, red: Night) -> tuple[Difference, ...]:
+    old, new = (
+        {f"--{name}": str(it) for name, it in flags.items() if it and name in _SHAPE_THE_CHECK}
+        | {"stackbisect": night.started.version}
+        for night, flags in ((green, _flags_of(green)), (red, _flags_of(red)))
+    )
+    return tuple(between(Kind.SETTING, old, new))

@@ -1,0 +1,153 @@
+"""Reads two matrix runs, and finds the checks that passed in one and failed in the other."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from stackbisect.config.cell import Cell
+from stackbisect.config.matrix import load_matrix
+from stackbisect.errors import UsageError
+from stackbisect.host import Host
+from stackbisect.observation import Verdict
+from stackbisect.record.directory import saved_run
+from stackbisect.record.events import RunStarted
+from stackbisect.report.matrix_events import Check, MatrixPlanned
+from stackbisect.report.matrix_result import Entry, MatrixResult, Row, read_result
+from stackbisect.runtimes.differences import MASK, Difference, Kind, Place, between
+from stackbisect.sources.source import Source
+
+
+@dataclass(frozen=True)
+class Night:
+    """A matrix run."""
+
+    path: Path
+    started: RunStarted
+    result: MatrixResult
+
+    def commit_in(self, source: Source) -> str:
+        """Releases are fetched by their names, and commits by their IDs."""
+        plan = self.result.plan
+        for name in (plan.commit, plan.label):
+            try:
+                if source.resolve(name) == plan.commit:
+                    return plan.commit
+            except UsageError:
+                continue
+        raise UsageError(
+            f"{self.path} tested {plan.label} of {plan.source}; {source.description} lacks it.",
+            "Name that source with --repo or --source.",
+        )
+
+    def place(self, row: Row) -> Place:
+        assert row.environment
+        cell = row.environment.definition or self._cell_of_matrix(row.cell)
+        if hidden := [name for name, value in cell.env.items() if MASK in value]:
+            if missing := [name for name in hidden if name not in os.environ]:
+                raise UsageError(
+                    f"{self.path} does not keep the secret in {missing[0]}.",
+                    "Set that variable, and run this again.",
+                )
+            cell = replace(cell, env={**cell.env, **{name: os.environ[name] for name in hidden}})
+        return Place(cell, row.environment.lock)
+
+    def _cell_of_matrix(self, name: str) -> Cell:
+        """For a journal that does not hold its cells."""
+        path = Path(self.started.directory, self.result.plan.matrix)
+        return Cell(name) if name == "host" else load_matrix(str(path)).select([name])[0]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A check that passed in the `green` row, and fails in the `red` one."""
+
+    check: Check
+    green: Row
+    red: Row
+
+    @property
+    def failure(self) -> Entry:
+        return self.red.entries[self.check]
+
+    def __str__(self) -> str:
+        return f"{self.check.title} in {self.red.cell}"
+
+
+def read_night(path: Path) -> Night:
+    journal = saved_run(path).journal
+    try:
+        if journal.read(MatrixPlanned):
+            return Night(path, journal.read(RunStarted)[0], read_result(journal))
+    except (ValidationError, ValueError, LookupError) as error:
+        cause = f"The journal of {path} is damaged."
+        raise UsageError(cause, "Name the directory of another run.") from error
+    raise UsageError(f"{path} is not a run of `stackbisect matrix`.", "Name two such runs.")
+
+
+def find_turns(green: Night, red: Night, cell: str | None, probes: Sequence[str]) -> list[Turn]:
+    """Never empty. Symptoms that were observed come before static risks."""
+    names = green.result.plan.project, red.result.plan.project
+    if names[0] != names[1]:
+        raise UsageError(
+            f"The runs are of {names[0]} and of {names[1]}.", "Name runs of one project."
+        )
+    turns = _turns(green, red)
+    if not turns:
+        raise _nothing_turned(green, red)
+    chosen = [
+        turn
+        for turn in turns
+        if fnmatchcase(turn.red.cell, cell or "*") and (not probes or turn.check.probe in probes)
+    ]
+    if not chosen:
+        raise UsageError(
+            "That check is not one that turned red.",
+            f"These did: {'; '.join(map(str, turns[:8]))}.",
+        )
+    return sorted(chosen, key=lambda turn: turn.failure.verdict is Verdict.AT_RISK)
+
+
+def host_differences(old: Host, new: Host) -> list[Difference]:
+    def facts(host: Host) -> dict[str, str]:
+        gpus = ", ".join(gpu.name for gpu in host.gpus)
+        named = asdict(host) | {"gpus": gpus, "cpu_features": " ".join(host.cpu_features)}
+        return {name.replace("_", " "): str(value) for name, value in named.items() if value}
+
+    return list(between(Kind.HOST, facts(old), facts(new)))
+
+
+def _turns(green: Night, red: Night) -> list[Turn]:
+    turns = []
+    for row in red.result.rows:
+        before = _counterpart(row, green, red)
+        for check, entry in row.entries.items() if before else ():
+            assert before
+            passed = check in before.entries and before.entries[check].verdict is Verdict.PASS
+            if passed and entry.is_unexpected_failure and row.environment:
+                turns.append(Turn(check, before, row))
+    return turns
+
+
+def _counterpart(row: Row, green: Night, red: Night) -> Row | None:
+    """A cell's ID changes with its versions, so one that is new is paired with the most alike of
+    those that are gone."""
+    names = {it.cell for it in red.result.rows}
+    same = [it for it in green.result.rows if it.cell == row.cell]
+    gone = [it for it in green.result.rows if it.cell not in names]
+    words = set(row.cell.split("-"))
+    alike = sorted(same or gone, key=lambda it: len(words ^ set(it.cell.split("-"))))
+    return next((it for it in alike if it.environment), None)
+
+
+def _nothing_turned(green: Night, red: Night) -> UsageError:
+    cause = f"No check passes in {green.path} and fails in {red.path}."
+    if _turns(red, green):
+        return UsageError(cause, "The runs are swapped: name the green one first.")
+    if broken := [it for it in red.result.entries if it.verdict is Verdict.INFRA]:
+        said = broken[0].observation.summary
+        return UsageError(cause, f"It was the machine that failed that run: {said}")
+    return UsageError(cause, f"The second run has: {red.result.tally}.")

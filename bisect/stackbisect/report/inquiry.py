@@ -1,0 +1,117 @@
+"""A triage or a comparison as its journal tells it, and its result.json and index.html."""
+
+import json
+import shlex
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from stackbisect.cache import write_atomically
+from stackbisect.record.bisection import ProbeChosen
+from stackbisect.record.directory import RunDirectory
+from stackbisect.record.environment import (
+    Corner,
+    CornersTried,
+    InquiryConcluded,
+    Narrowed,
+    SearchEnded,
+    SidesListed,
+)
+from stackbisect.record.events import BuildEnded, RunStarted, RunStopped, TrialRan
+from stackbisect.report.bisection import percent
+from stackbisect.report.html import render
+from stackbisect.report.variants import variant_builds, variant_trials
+from stackbisect.search.model import Outcome
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    directory: Path
+    started: RunStarted
+    sides: SidesListed
+    probe: str | None
+    corners: tuple[Corner, ...]
+    narrowed: Narrowed | None
+    searches: tuple[SearchEnded, ...]
+    trials: tuple[TrialRan, ...]
+    builds: tuple[BuildEnded, ...]
+    answer: InquiryConcluded
+    finished: bool
+
+    @property
+    def outcome(self) -> str:
+        return self.answer.outcome or "listed"
+
+    @property
+    def command(self) -> str:
+        return shlex.join(["stackbisect", *self.started.arguments])
+
+    @property
+    def build_count(self) -> int:
+        return sum(it.compiled for it in self.builds) + sum(it.builds for it in self.searches)
+
+    @property
+    def run_count(self) -> int:
+        return sum(it.ran for it in self.trials) + sum(it.runs for it in self.searches)
+
+    @property
+    def symptom(self) -> TrialRan | None:
+        """The failure, as seen nearest to the answer."""
+        probed = [it for it in self.trials if it.probe == self.probe]
+        failed = [it for it in probed if it.observation.verdict.is_failure]
+        near = [it for it in failed if self.narrowed and it.label == self.narrowed.failing]
+        return next(iter([*near, *failed]), None)
+
+
+def read_inquiry(run: RunDirectory) -> Inquiry:
+    journal = run.journal
+    stopped = " ".join(stop.reason for stop in journal.read(RunStopped))
+    unfinished = InquiryConcluded(Outcome.INCONCLUSIVE, "The run did not finish", stopped)
+    concluded, chosen = journal.read(InquiryConcluded), journal.read(ProbeChosen)
+    return Inquiry(
+        run.path,
+        journal.read(RunStarted)[0],
+        [SidesListed("", "", ()), *journal.read(SidesListed)][-1],
+        chosen[-1].probe if chosen else None,
+        [CornersTried(()), *journal.read(CornersTried)][-1].corners,
+        next(reversed(journal.read(Narrowed)), None),
+        tuple(journal.read(SearchEnded)),
+        variant_trials(journal),
+        variant_builds(journal),
+        concluded[-1] if concluded else unfinished,
+        bool(concluded),
+    )
+
+
+def write_inquiry_files(run: RunDirectory) -> None:
+    inquiry = read_inquiry(run)
+    write_atomically(run.path / "result.json", json.dumps(_result(inquiry), indent=2) + "\n")
+    page = render("inquiry.html.j2", run=inquiry, percent=percent)
+    write_atomically(run.path / "index.html", page)
+
+
+def _result(run: Inquiry) -> dict[str, object]:
+    narrowed = run.narrowed if run.narrowed and run.narrowed.confidence else None
+    return {
+        "schema": 1,
+        "outcome": run.outcome,
+        "blame": run.answer.blame,
+        "headline": run.answer.headline,
+        "reason": run.answer.reason,
+        "finished": run.finished,
+        "old": run.sides.old,
+        "new": run.sides.new,
+        "probe": run.probe,
+        "culprits": [asdict(it) for search in run.searches for it in search.culprits],
+        "needed": [*map(asdict, narrowed.needed)] if narrowed else [],
+        "dragged": [*map(asdict, narrowed.dragged)] if narrowed else [],
+        "minimal": narrowed and narrowed.minimal,
+        "differences": [{**asdict(it.difference), "why": it.why} for it in run.sides.suspects],
+        "verdicts": [
+            dict(zip(("check", "old", "new"), it, strict=True)) for it in run.sides.verdicts
+        ],
+        "corners": [*map(asdict, run.corners)],
+        "searches": [{"directory": it.directory, "outcome": it.outcome} for it in run.searches],
+        "symptom": run.symptom and {"label": run.symptom.label, **asdict(run.symptom.observation)},
+        "builds": run.build_count,
+        "runs": run.run_count,
+    }
