@@ -17,7 +17,7 @@ def imported_by(directory):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
                 names |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
+            elif isinstance(node, ast.ImportFrom) and not node.level:
                 names |= {f"{node.module}.{alias.name}" for alias in node.names}
     return names
 

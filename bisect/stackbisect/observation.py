@@ -1,6 +1,7 @@
 """What one run of one probe saw. What that means to a search is decided elsewhere."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -39,6 +40,7 @@ class Observation:
 
     A signature holds nothing that changes from run to run, or between revisions that share the
     fault: no counts, paths or measured values. `caveat` says what the result does not prove.
+    `proof` is what really ran: libraries, driver, GPUs, world size and build flags.
     """
 
     verdict: Verdict
@@ -48,3 +50,4 @@ class Observation:
     caveat: str = ""
     metric: float | None = None
     command_line: str = ""
+    proof: Mapping[str, str] = field(default_factory=dict, hash=False)

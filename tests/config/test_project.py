@@ -6,7 +6,7 @@ from stackbisect.config.cell import Controller
 from stackbisect.config.conditions import Condition, Facts
 from stackbisect.config.project import load_project
 from stackbisect.errors import UsageError
-from stackbisect.probes.table import PROBES
+from stackbisect.probes.table import find_probes
 from stackbisect.resources import shipped
 
 FIXUP = '[[fixups]]\nname = "a"\nreason = "b"\nreplace = ""\n'
@@ -44,7 +44,7 @@ def test_a_mistake_names_the_file_the_key_and_the_remedy(tmp_path, text, said):
 
 @pytest.mark.parametrize("name", ["horovod", "nccl"])
 def test_shipped_projects_name_probes_that_exist(name):
-    assert set() < set(load_project(name).probes) <= set(PROBES)
+    assert "gradient-average" in [probe.name for probe in find_probes(load_project(name).probes)]
 
 
 @pytest.mark.parametrize(("gcc", "holds"), [("12", False), ("13", True)])

@@ -10,8 +10,8 @@ from stackbisect.config.project import load_project
 from stackbisect.observation import Verdict
 from stackbisect.probes.base import Target
 from stackbisect.probes.commands import Script
-from stackbisect.probes.gradient_average import GradientAverage
 from stackbisect.probes.nccl_loaded import NcclLoaded
+from stackbisect.probes.suite import SuiteCheck
 from stackbisect.sources.source import open_source
 from tests.commands import stackbisect
 from tests.horovod import (
@@ -77,18 +77,18 @@ def test_a_command_in_the_checkout_imports_the_built_horovod(repo, bench, tmp_pa
 
 
 def test_three_ranks_average_too(target):
-    observation = GradientAverage().observe(replace(target, ranks=3))
+    observation = SuiteCheck("gradient-average").observe(replace(target, ranks=3))
     assert observation.summary == "gradients are averaged on 3 CPU ranks"
 
 
 def test_ranks_that_do_not_share_gradients_are_caught(target):
     plant(target, OPTIMIZER, "if self.process_set.included() and", "if False and")
-    assert GradientAverage().observe(target).signature == "wrong: ranks differ"
+    assert SuiteCheck("gradient-average").observe(target).signature == "wrong: ranks differ"
 
 
 def test_an_import_error_is_not_reported_as_missing_gloo(target):
     plant(target, "horovod/torch/mpi_ops.py", "import torch\n", "import torch, no_such_module\n")
-    observation = GradientAverage().observe(target)
+    observation = SuiteCheck("gradient-average").observe(target)
     assert observation.verdict is Verdict.CRASH
     assert "no_such_module" in observation.summary
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stackbisect.cli import options
+from stackbisect.cli.exit_codes import EXIT_CODES
 from stackbisect.cli.matrix_output import print_grid, print_plan
 from stackbisect.cli.probe_choice import PROBE_HELP, chosen_probes
 from stackbisect.cli.terminal import Terminal
@@ -17,16 +18,8 @@ from stackbisect.jobs.matrix import run_matrix
 from stackbisect.jobs.matrix_list import list_cells
 from stackbisect.jobs.matrix_plan import check_probe_names
 from stackbisect.record.directory import check_usable, read_locks
-from stackbisect.report.matrix_result import Outcome
 from stackbisect.runtimes.host import host_cell
 from stackbisect.runtimes.table import AUTO, candidate_runtimes
-
-_EXIT_CODES = {
-    Outcome.PASSED: ExitCode.OK,
-    Outcome.FAILED: ExitCode.CHECK_FAILED,
-    Outcome.INFRASTRUCTURE: ExitCode.INFRASTRUCTURE,
-    Outcome.NOTHING_RAN: ExitCode.NO_SINGLE_ANSWER,
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     project = options.project_from(args)
     matrix = _matrix(args).for_project(project)
-    probes = chosen_probes(args, project)
+    probes = chosen_probes(args, project, matrix)
     check_probe_names(matrix)
     if args.list:
         if args.lock:
@@ -66,7 +59,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         args.out,
         show=lambda result: print_grid(result, terminal),
     )
-    return _EXIT_CODES[result.outcome]
+    return EXIT_CODES[result.outcome]
 
 
 def _matrix(args: argparse.Namespace) -> Matrix:

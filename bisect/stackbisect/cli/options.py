@@ -15,6 +15,7 @@ from stackbisect.host import detect_host
 from stackbisect.jobs.setup import Held, Setup
 from stackbisect.probes.base import Probe
 from stackbisect.probes.commands import BuildAlone
+from stackbisect.probes.in_cell import settings
 from stackbisect.progress import Progress
 from stackbisect.record.directory import read_locks
 from stackbisect.runtimes.base import Runtime, RuntimeOptions
@@ -23,6 +24,10 @@ from stackbisect.sources.source import SourceKind, open_source
 
 DEFAULT_PROJECT = "horovod"
 DEFAULT_MATRIX = "default"
+_TIMEOUT_HELP = (
+    "a hang is a command or script that takes longer (default: 600), or a check that makes no "
+    "progress for so long (default: 60; on GPUs, 300)"
+)
 
 
 def add_project_flags(parser: argparse.ArgumentParser) -> None:
@@ -52,11 +57,16 @@ def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
     add("--lock", type=Path, metavar="RUN", help="use the exact packages of an earlier run")
 
 
-def add_run_flags(parser: argparse.ArgumentParser) -> None:
+def add_run_flags(parser: argparse.ArgumentParser, usual_ranks: str = "2") -> None:
     group = parser.add_argument_group("each run")
     add = group.add_argument
-    add("--ranks", type=whole_number, metavar="N", help="for probes and --script (default: 2)")
-    add("--timeout", type=seconds, metavar="SECONDS", help="a longer run is a hang (default: 600)")
+    add("--ranks", type=whole_number, metavar="N", help=f"how many (default: {usual_ranks})")
+    add("--timeout", type=seconds, metavar="SECONDS", help=_TIMEOUT_HELP)
+    settings.add_flags(add)
+    add_out_flag(add)
+
+
+def add_out_flag(add: Callable[..., object]) -> None:
     add("--out", type=Path, metavar="DIR", help="the run directory (default: reports/<run id>)")
 
 
@@ -112,6 +122,7 @@ def setup_from(
         getattr(args, "timeout", None) or Setup.timeout,
         getattr(args, "ranks", None),
         build_timeout=args.build_timeout,
+        suite=settings.Settings.from_flags(args),
     )
 
 

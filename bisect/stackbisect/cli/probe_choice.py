@@ -2,18 +2,24 @@
 
 import argparse
 
+from stackbisect.config.matrix import Matrix, load_matrix
 from stackbisect.config.project import Project
 from stackbisect.errors import UsageError
 from stackbisect.probes.base import Probe
 from stackbisect.probes.commands import BuildAlone, Script, ShellCommand
-from stackbisect.probes.table import PROBES, find_probe
+from stackbisect.probes.table import HEADINGS, find_probes
 
-PROBE_HELP = ", ".join(PROBES)
+PROBE_HELP = f"a check, a family or a glob: {', '.join(HEADINGS)}; repeatable"
 
 
-def chosen_probes(args: argparse.Namespace, project: Project) -> list[Probe]:
-    """Those of the three flags, or else the project's."""
-    probes = [find_probe(name) for name in args.probe or ()]
+def chosen_probes(
+    args: argparse.Namespace, project: Project, matrix: Matrix | None = None
+) -> list[Probe]:
+    """Those of the three flags; or else the project's, and those that the matrix declares."""
+    if matrix is None and getattr(args, "matrix", None):
+        matrix = load_matrix(args.matrix)
+    declared = matrix.probes if matrix else ()
+    probes = find_probes(args.probe or (), declared)
     if args.script:
         if not args.script.is_file():
             raise UsageError(f"There is no script {args.script}.", "Correct the path of --script.")
@@ -22,4 +28,5 @@ def chosen_probes(args: argparse.Namespace, project: Project) -> list[Probe]:
         if not args.run.strip():
             raise UsageError("--run is empty.", "Give it a shell command.")
         probes.append(ShellCommand(args.run))
-    return probes or [find_probe(name) for name in project.probes] or [BuildAlone()]
+    usual = [*project.probes, *(each.name for each in declared)]
+    return probes or find_probes(usual, declared) or [BuildAlone()]

@@ -10,6 +10,7 @@ from stackbisect.config import compatibility, expansion
 from stackbisect.config.cell import BaseKind, Cell, Packages
 from stackbisect.config.cell_id import cell_id
 from stackbisect.config.choice import Choice, make_cell
+from stackbisect.config.declared_probes import DeclaredProbe
 from stackbisect.config.matrix_file import Axes, ExpectedFailure, MatrixFile, Selector
 from stackbisect.config.project import Project
 from stackbisect.config.toml_file import read_toml
@@ -34,6 +35,7 @@ class Matrix:
     dropped: tuple[Dropped, ...] = ()
     warnings: tuple[str, ...] = ()
     expected_failures: Mapping[str, tuple[ExpectedFailure, ...]] = field(default_factory=dict)
+    probes: tuple[DeclaredProbe, ...] = ()
 
     def select(self, globs: Sequence[str]) -> tuple[Cell, ...]:
         """The cells that match any glob, or all. Never empty, and each glob matches some."""
@@ -117,11 +119,19 @@ def load_matrix(name_or_path: str) -> Matrix:
     }
     return Matrix(
         path,
-        tuple(each.cell for each in kept),
+        tuple(_with_topology(each, file) for each in kept),
         tuple(dropped),
         (*dict.fromkeys(warnings), *_idle_selectors(file, candidates)),
         expected,
+        file.probe,
     )
+
+
+def _with_topology(candidate: _Candidate, file: MatrixFile) -> Cell:
+    """A later table's keys replace an earlier one's."""
+    tables = [table.declared for table in file.topology if candidate.selected_by(table)]
+    declared = {key: value for table in tables for key, value in table.items()}
+    return replace(candidate.cell, topology=declared) if declared else candidate.cell
 
 
 def _locate(name_or_path: str) -> Path:
@@ -183,6 +193,9 @@ def _idle_selectors(file: MatrixFile, candidates: Sequence[_Candidate]) -> Itera
     for index, expected in enumerate(file.expected_failure):
         if not any(each.selected_by(expected) for each in candidates):
             yield f"expected-failure[{index}] matches no cell"
+    for index, topology in enumerate(file.topology):
+        if not any(each.selected_by(topology) for each in candidates):
+            yield f"topology[{index}] matches no cell"
 
 
 def _remedy(glob: str, ids: Sequence[str]) -> str:

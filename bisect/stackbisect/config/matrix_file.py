@@ -8,10 +8,12 @@ from pydantic import PlainValidator, ValidationInfo, model_validator
 
 from stackbisect.config import axes
 from stackbisect.config.cell import BaseKind, Controller, Gpu, Packages
+from stackbisect.config.declared_probes import DeclaredProbe
 from stackbisect.config.nccl_axis import NamedSource, read_nccl
-from stackbisect.config.toml_file import Section, invalid
+from stackbisect.config.toml_file import Section, Text, invalid
 from stackbisect.config.version_range import VersionRange, read_range
 from stackbisect.observation import Device, Verdict
+from stackbisect.probes.in_cell.topology import KEYS, check_declared
 
 _CELL_ID = r"[A-Za-z0-9][A-Za-z0-9_.+=-]{0,199}"
 
@@ -136,12 +138,44 @@ class ExpectedFailure(Selector):
         return self
 
 
+class Topology(Selector):
+    """With no selecting key, it is that of every cell."""
+
+    nodes: Text = ""
+    gpus_per_node: Text = ""
+    cards: Text = ""
+    card_gbit: Text = ""
+    link_gbyte: Text = ""
+    transport: Text = ""
+
+    @property
+    def declared(self) -> dict[str, str]:
+        return {key: str(it) for key in KEYS if (it := getattr(self, key.replace("-", "_")))}
+
+    @model_validator(mode="after")
+    def _refuse_what_is_no_hardware(self) -> Self:
+        try:
+            check_declared(self.declared)
+        except ValueError as error:
+            raise invalid(str(error), "Correct it.") from error
+        return self
+
+
 class MatrixFile(Section):
     defaults: Defaults = Defaults()
     axes: Axes | None = None
     include: tuple[Include, ...] = ()
     exclude: tuple[Exclude, ...] = ()
     expected_failure: tuple[ExpectedFailure, ...] = ()
+    topology: tuple[Topology, ...] = ()
+    probe: tuple[DeclaredProbe, ...] = ()
+
+    @model_validator(mode="after")
+    def _refuse_two_probes_of_one_name(self) -> Self:
+        names = [probe.name for probe in self.probe]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise invalid(f"two probes are named {twice!r}", "Rename one.")
+        return self
 
     @model_validator(mode="after")
     def _refuse_to_be_empty(self) -> Self:

@@ -1,5 +1,6 @@
 """What the two ends say about each probe, and the choice of one to search with."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,10 +10,12 @@ from stackbisect.jobs.setup import Setup
 from stackbisect.observation import Verdict
 from stackbisect.probes.base import Probe
 from stackbisect.probes.exit_status import could_not_start
+from stackbisect.progress import Progress
 from stackbisect.record.bisection import ProbeChosen
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.events import TrialRan
 
+_SHOWN_IN_FULL = 8
 _BUILD_TRIES_AT_AN_END = 3  # Builds can be flaky too, and a failed end decides the whole search.
 
 
@@ -38,13 +41,21 @@ def check_ends(
     if trials.jobs > 1 and not setup.build_command:
         trials.build(order, _BUILD_TRIES_AT_AN_END)
     suite: list[Ends] = []
-    for probe in probes:
+    for number, probe in enumerate(probes):
         # One after the other: failures are read against the passing end's output, and the user's
         # build of one end may replace that of the other.
-        ran = [trials.run(probe, [end], _BUILD_TRIES_AT_AN_END)[0] for end in order]
+        one_of_many = probe.traits.in_suite and len(probes) > _SHOWN_IN_FULL
+        later = probes[number + 1 :]
+        ran = [
+            trials.run(probe, [end], _BUILD_TRIES_AT_AN_END, later, one_of_many)[0] for end in order
+        ]
+        for trial in ran if one_of_many and not all(map(_is_uneventful, ran)) else ():
+            trials.show(trial)
         suite.append(Ends(probe, *ran))
         if any(build and build.failure for build in map(trials.bench.built, order)):
             break  # A failed build fails every probe alike.
+    if len(suite) > _SHOWN_IN_FULL:
+        _show_tallies(suite, setup.progress)
     chosen = choose_probe(suite)
     refuse_useless(chosen)
     others = [ends.probe.name for ends in suite if ends.differ and ends is not chosen]
@@ -53,6 +64,17 @@ def check_ends(
         also = f"; the ends also differ in {', '.join(others)}" if others else ""
         setup.progress.say(f"searching with {chosen.probe.name}{also}")
     return chosen
+
+
+def _is_uneventful(trial: TrialRan) -> bool:
+    return trial.observation.verdict in (Verdict.PASS, Verdict.NOT_RUN)
+
+
+def _show_tallies(suite: Sequence[Ends], progress: Progress) -> None:
+    for trials in ([ends.passing for ends in suite], [ends.failing for ends in suite]):
+        tally = Counter(trial.observation.verdict for trial in trials).most_common()
+        words = ", ".join(f"{number} {verdict}" for verdict, number in tally)
+        progress.say(f"  {trials[0].label}  {len(trials)} checks: {words}")
 
 
 def choose_probe(suite: Sequence[Ends]) -> Ends:
@@ -84,7 +106,9 @@ def refuse_useless(ends: Ends) -> None:
             "Commands run in a private checkout, which has only committed files: "
             "name others by their absolute paths, and check that each program is installed.",
         )
-    if first.verdict is second.verdict is Verdict.NOT_RUN and not ends.failing.log:
+    if first.verdict is second.verdict is Verdict.NOT_RUN and (
+        ends.probe.traits.in_suite or not ends.failing.log
+    ):
         raise UsageError(
             f"{ends.probe.name} cannot run: {second.summary}.", "Choose another --probe or --cell."
         )

@@ -106,7 +106,9 @@ def _check_cell(
                 along = [it for other, it in waiting.items() if other.device is check.device]
                 trial = workbench.trial(commit, probe, check.device or Device.CPU, along=along)
                 del waiting[check]
-                setup.progress.say(f"  {check.title}: {trial.observation.verdict}")
+                verdict = trial.observation.verdict
+                if not probe.traits.in_suite or verdict not in (Verdict.PASS, Verdict.NOT_RUN):
+                    setup.progress.say(f"  {check.title}: {verdict}")
     except (StackbisectError, OSError) as error:
         observation = _as_observation(error)
         run.journal.append(ChecksAbandoned(cell.id, tuple(waiting), observation))

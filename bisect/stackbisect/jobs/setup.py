@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from stackbisect.cache import cache_directory
 from stackbisect.config.project import Project
 from stackbisect.errors import StackbisectError
 from stackbisect.host import Host
+from stackbisect.probes.in_cell.settings import Settings
 from stackbisect.progress import Progress
 from stackbisect.record.directory import RunDirectory, new_run_path, open_run
 from stackbisect.record.events import RunStarted, RunStopped
@@ -47,23 +48,34 @@ class Setup:
     build_timeout: float | None = None
     builds_at_once: int = 1
     patches: tuple[Patch, ...] = ()
+    suite: Settings = field(default_factory=Settings)
     started: float = field(default_factory=time.monotonic)
 
 
-@contextmanager
 def recorded_run(
     job: str, setup: Setup, out: Path | None, write_reports: Callable[[RunDirectory], None]
+) -> AbstractContextManager[RunDirectory]:
+    path = out or new_run_path(_runs_directory(setup), job)
+    return recorded(job, path, setup.host, setup.progress, write_reports)
+
+
+@contextmanager
+def recorded(
+    job: str,
+    path: Path,
+    host: Host,
+    progress: Progress,
+    write_reports: Callable[[RunDirectory], None],
 ) -> Iterator[RunDirectory]:
     """A run directory whose lock and reports are written however the job ends."""
-    started = RunStarted(job, tuple(sys.argv[1:]), __version__, setup.host)
-    with open_run(out or new_run_path(_runs_directory(setup), job), started) as run:
+    with open_run(path, RunStarted(job, tuple(sys.argv[1:]), __version__, host)) as run:
         try:
             yield run
         except KeyboardInterrupt:
-            _stop(run, setup.progress, "It was interrupted.")
+            _stop(run, progress, "It was interrupted.")
             raise
         except StackbisectError as error:
-            _stop(run, setup.progress, str(error))
+            _stop(run, progress, str(error))
             raise
         finally:
             run.write_lock()

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stackbisect.builds.builders import Build, InPlaceBuilder
@@ -18,8 +19,9 @@ from stackbisect.errors import InfraError
 from stackbisect.jobs.setup import Setup
 from stackbisect.jobs.stack import Stack
 from stackbisect.observation import Device, Observation, Verdict
-from stackbisect.probes.base import Probe, Target
+from stackbisect.probes.base import Probe, Target, say_withheld
 from stackbisect.probes.failure_text import Usual
+from stackbisect.probes.suite import observe_all
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.events import TrialRan
 
@@ -27,9 +29,18 @@ Reading = Callable[[Observation, str], Observation]
 """Amends an observation from the output that came with it."""
 
 
+@dataclass(frozen=True)
+class _Seen:
+    observation: Observation
+    output: str
+    seconds: float
+    log: Path
+
+
 @contextmanager
 def open_workbench(setup: Setup, cell: Cell, run: RunDirectory) -> Iterator["Workbench"]:
     stack = Stack(setup, cell, run)
+    say_withheld(stack.environment, {**cell.env, **setup.suite.env}, setup.progress)
     with work_directory() as work:
         yield Workbench(setup, stack, run, work)
 
@@ -47,6 +58,7 @@ class Workbench:
         self._gpu_turn = threading.Lock()
         self._pristine: dict[str, Pristine] = {}
         self._usual: dict[str, Usual] = {}
+        self._seen_early: dict[tuple[str, bool, str], _Seen] = {}
         self.last_built: str | None = None
         self.rebuilds = False  # Whether only the last build can be run.
 
@@ -79,23 +91,26 @@ class Workbench:
         build_tries: int = 1,
         along: Sequence[Probe] = (),
     ) -> TrialRan:
-        """`device` matters only to a probe that can use GPUs."""
+        """`device` matters only to a probe that can use GPUs. `along` are the probes that will be
+        asked for next: those that can are run now, in the same launch."""
         on_gpus = probe.traits.uses_gpus and device is Device.GPU
         log: Path | None = None
         ran, seconds = False, 0.0
         with self._revision_turns[commit]:
             if reason := self._why_not(probe, on_gpus):
                 observation = Observation(Verdict.NOT_RUN, reason)
+            elif seen := self._seen_early.pop((commit, on_gpus, probe.name), None):
+                observation = reading(seen.observation, seen.output)
+                ran, seconds, log = True, seen.seconds, seen.log
             elif failure := (build := self.build(commit, build_tries)).failure:
                 observation, log = reading(failure, build.output), self._builds[commit][1]
                 if failure.verdict is Verdict.INFRA:
                     self.forget(commit)
             else:
-                log = self._run.new_log(probe.name, self._label(commit), self.stack.cell.id)
                 with self._gpu_turn if on_gpus else nullcontext():
-                    started = time.monotonic()
-                    observation = reading(*self._observe(commit, build, probe, on_gpus, log))
-                    ran, seconds = True, time.monotonic() - started
+                    seen = self._observe(commit, build, _sharing(probe, along), on_gpus)
+                observation = reading(seen.observation, seen.output)
+                ran, seconds, log = True, seen.seconds, seen.log
         kept = self._run.relative(log) if log and log.exists() else None
         where = (self.stack.cell.id, commit, self._label(commit), probe.name)
         used = device if probe.traits.uses_gpus else None
@@ -118,41 +133,52 @@ class Workbench:
             return "the cell has no CUDA"
         return self.gpus.why_not if on_gpus else None
 
-    def _observe(
-        self, commit: str, build: Build, probe: Probe, on_gpus: bool, log: Path
-    ) -> tuple[Observation, str]:
-        exposure = self.stack.expose(build)
+    def _observe(self, commit: str, build: Build, probes: Sequence[Probe], on_gpus: bool) -> _Seen:
+        """Gives what the first probe saw, and keeps the others' for their own trials."""
+        probe, label, started = probes[0], self._label(commit), time.monotonic()
+        title = probe.name if len(probes) == 1 else f"{len(probes)} checks"
+        log = self._run.new_log(title, label, self.stack.cell.id)
         outputs: list[str] = []
         scratch = log.with_suffix("")
         scratch.mkdir()
         try:
-            target = Target(
-                self.stack.cell,
-                self.stack.environment,
-                build.directory,
-                scratch,
-                log,
-                self._setup.timeout,
-                self._setup.ranks,
-                exposure.variables,
-                reads=(cache_directory("mirrors"), *exposure.reads),
-                gpus=self.gpus.uuids if on_gpus else (),
-                checkout=self._checkout(commit, build) if probe.traits.needs_checkout else None,
-                nccl_library=exposure.nccl_library,
-                on_output=outputs.append,
-                usual=self._usual.get(probe.name, Usual()),
-            )
-            with self._setup.progress.activity(f"running {probe.name} on {self._label(commit)}"):
-                observation = probe.observe(target)
+            target = replace(self._target(commit, build, probe, log), on_output=outputs.append)
+            target = replace(target, gpus=self.gpus.uuids if on_gpus else ())
+            with self._setup.progress.activity(f"running {title} on {label}"):
+                observations = observe_all(probes, target)
         except InfraError as error:
-            observation = Observation(Verdict.INFRA, str(error))
+            observations = [Observation(Verdict.INFRA, str(error))] * len(probes)
         output = "".join(outputs)
         if probe.name not in self._usual:  # Fixed by the first run, so that signatures stay put.
-            passed = observation.verdict is Verdict.PASS
+            passed = observations[0].verdict is Verdict.PASS
             self._usual[probe.name] = Usual.of(output) if passed else Usual()
-        if not observation.verdict.is_failure or probe.traits.static or probe.traits.needs_checkout:
+        failed = any(observation.verdict.is_failure for observation in observations)
+        if not failed or probe.traits.static or probe.traits.needs_checkout:
             remove_tree(scratch)  # Otherwise it is where the logged command runs.
-        return observation, output
+        seconds = (time.monotonic() - started) / len(probes)
+        for each, observation in zip(probes, observations, strict=True):
+            # The suite's output is about all its checks, and --expect must see only this one's.
+            own = _as_text(observation) if each.traits.in_suite else output
+            self._seen_early[commit, on_gpus, each.name] = _Seen(observation, own, seconds, log)
+        return self._seen_early.pop((commit, on_gpus, probe.name))
+
+    def _target(self, commit: str, build: Build, probe: Probe, log: Path) -> Target:
+        setup, exposure = self._setup, self.stack.expose(build)
+        return Target(
+            self.stack.cell,
+            self.stack.environment,
+            build.directory,
+            log.with_suffix(""),
+            log,
+            setup.timeout,
+            setup.ranks,
+            {**exposure.variables, **setup.suite.env},
+            reads=(cache_directory("mirrors"), *exposure.reads),
+            checkout=self._checkout(commit, build) if probe.traits.needs_checkout else None,
+            nccl_library=exposure.nccl_library,
+            usual=self._usual.get(probe.name, Usual()),
+            settings=setup.suite,
+        )
 
     def _checkout(self, commit: str, build: Build) -> Path:
         checkout = self._work / commit
@@ -167,3 +193,12 @@ class Workbench:
             shutil.copytree(build.directory, checkout, dirs_exist_ok=True)
         self._pristine[commit] = Pristine(checkout)
         return checkout
+
+
+def _sharing(probe: Probe, along: Sequence[Probe]) -> list[Probe]:
+    others = [it for it in along if it.traits.in_suite and it.name != probe.name]
+    return [probe, *others] if probe.traits.in_suite else [probe]
+
+
+def _as_text(observation: Observation) -> str:
+    return "\n".join(" ".join(row) for table in observation.evidence for row in table.rows)

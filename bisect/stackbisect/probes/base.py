@@ -1,5 +1,6 @@
 """What a probe is, and what it is given."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,8 +8,12 @@ from typing import Protocol
 
 from stackbisect.config.cell import Cell
 from stackbisect.observation import Observation
+from stackbisect.output import LineHandler
 from stackbisect.probes.failure_text import NOTHING_USUAL, Usual
+from stackbisect.probes.in_cell.launch.variables import launcher_variables
+from stackbisect.probes.in_cell.settings import Settings
 from stackbisect.process import Completed
+from stackbisect.progress import Progress
 from stackbisect.runtimes.base import Environment, Task
 
 
@@ -19,7 +24,8 @@ class Target:
     `built` holds the files that the build made, and is readable from the host. `scratch` is
     empty, and is kept after a failure. `gpus` is empty for a run on CPUs. `checkout` is there only
     for probes that ask for it. `nccl_library` is the NCCL that is meant to be loaded.
-    `usual` is what the probe prints when it passes.
+    `usual` is what the probe prints when it passes. With `automatic`, the suite chooses the device,
+    and the ranks if none are given.
     """
 
     cell: Cell
@@ -36,10 +42,14 @@ class Target:
     nccl_library: str | None = None
     on_output: Callable[[str], None] | None = None
     usual: Usual = NOTHING_USUAL
+    settings: Settings = field(default_factory=Settings)
+    automatic: bool = False
+    on_line: LineHandler | None = None
 
     def run(self, argv: Sequence[str], reads: Sequence[Path] = ()) -> Completed:
+        unset = [f"--unset={name}" for name in withheld(self.environment, self.variables)]
         task = Task(
-            argv,
+            ["env", *unset, *argv] if unset else argv,
             cwd=self.checkout or self.scratch,
             timeout=self.timeout,
             env=self.variables,
@@ -47,10 +57,22 @@ class Target:
             writes=[self.scratch],
             gpus=self.gpus,
         )
-        completed = self.environment.run(task, self.log)
+        completed = self.environment.run(task, self.log, self.on_line)
         if self.on_output:
             self.on_output(completed.output)
         return completed
+
+
+def withheld(environment: Environment, given: Mapping[str, str]) -> list[str]:
+    """The caller's launcher variables, where the runtime would pass them on unasked."""
+    inherited = environment.contents.lock.runtime == "host"
+    return launcher_variables(os.environ.keys() - given.keys()) if inherited else []
+
+
+def say_withheld(environment: Environment, given: Mapping[str, str], progress: Progress) -> None:
+    if names := withheld(environment, given):
+        more = f" and {len(names) - 5} more" if names[5:] else ""
+        progress.say(f"withheld from each run (--env passes one on): {', '.join(names[:5])}{more}")
 
 
 @dataclass(frozen=True)
@@ -61,6 +83,8 @@ class Traits:
     uses_gpus: bool = False
     needs_cuda: bool = False
     needs_checkout: bool = False
+    in_suite: bool = False
+    one_gpu_is_enough: bool = False
 
 
 class Probe(Protocol):

@@ -1,19 +1,20 @@
 """The user's own checks: a shell command, a script on several ranks, or the build alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stackbisect.observation import Observation, Verdict
 from stackbisect.probes.base import Target, Traits
 from stackbisect.probes.exit_status import judge_exit
 from stackbisect.probes.ranks import run_on_ranks
+from stackbisect.probes.suite_run import with_neighbours
 
 
 @dataclass(frozen=True)
 class ShellCommand:
     command: str
     name = "run"
-    traits = Traits(uses_gpus=True, needs_checkout=True)
+    traits = Traits(uses_gpus=True, needs_checkout=True, one_gpu_is_enough=True)
 
     def observe(self, target: Target) -> Observation:
         completed = target.run(["sh", "-c", self.command])
@@ -23,11 +24,14 @@ class ShellCommand:
 @dataclass(frozen=True)
 class Script:
     file: Path
-    name = "script"
+    name: str = "script"
+    ranks: int | None = None
     traits = Traits(uses_gpus=True)
 
     def observe(self, target: Target) -> Observation:
-        return judge_exit(self.file.name, run_on_ranks(target, self.file), usual=target.usual)
+        target = replace(target, ranks=self.ranks or target.ranks)
+        reads = [with_neighbours(self.file)]
+        return run_on_ranks(target, self.file.name, [str(self.file)], reads)[0]
 
 
 class BuildAlone:

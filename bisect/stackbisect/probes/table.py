@@ -1,22 +1,57 @@
-"""The probes that can be asked for by name."""
+"""The probes that can be asked for by name, family or glob."""
 
+from collections.abc import Sequence
+
+from stackbisect.config.declared_probes import DeclaredProbe
 from stackbisect.errors import UsageError, suggest
 from stackbisect.probes.base import Probe
-from stackbisect.probes.commands import BuildAlone
-from stackbisect.probes.gradient_average import GradientAverage
+from stackbisect.probes.commands import BuildAlone, Script, ShellCommand
+from stackbisect.probes.declared import as_probe
+from stackbisect.probes.in_cell import catalogue
 from stackbisect.probes.kernel_coverage import KernelCoverage
 from stackbisect.probes.nccl_loaded import NcclLoaded
+from stackbisect.probes.suite import SuiteCheck
 
 _ALL: tuple[Probe, ...] = (
-    GradientAverage(),
+    *(SuiteCheck(name, named=False) for name in catalogue.CHECKS),
     KernelCoverage(),
     NcclLoaded(),
     BuildAlone(),
 )
 PROBES = {probe.name: probe for probe in _ALL}
+HEADINGS = [*catalogue.FAMILIES, *(name for name in PROBES if "/" not in name)]
+
+
+def find_probes(patterns: Sequence[str], declared: Sequence[DeclaredProbe] = ()) -> list[Probe]:
+    """Each once, in the order asked for."""
+    known = PROBES | {it.name: as_probe(_unless_taken(it)) for it in declared}
+    chosen: dict[str, Probe] = {}
+    for pattern in patterns:
+        if pattern in catalogue.CHECKS:
+            chosen[pattern] = SuiteCheck(pattern)
+            continue
+        found = [probe for name, probe in known.items() if catalogue.matches(pattern, name)]
+        for probe in found or [_figure(pattern, [*catalogue.FAMILIES, *known])]:
+            chosen.setdefault(probe.name, probe)
+    return list(chosen.values())
 
 
 def find_probe(name: str) -> Probe:
-    if name not in PROBES:
-        raise UsageError(f"There is no probe {name!r}.", suggest(name, PROBES))
-    return PROBES[name]
+    return find_probes([name])[0]
+
+
+def _figure(pattern: str, names: Sequence[str]) -> Probe:
+    if not (pattern.startswith("speed/") and pattern.count("/") > 1):
+        raise UsageError(f"There is no probe {pattern!r}.", suggest(pattern, names))
+    try:
+        catalogue.select([pattern])
+    except ValueError as error:
+        raise UsageError(f"{error}.", "An example is speed/allreduce/horovod/4MiB.") from error
+    return SuiteCheck(pattern)
+
+
+def _unless_taken(declared: DeclaredProbe) -> DeclaredProbe:
+    if declared.name.partition("/")[0] in (*HEADINGS, Script.name, ShellCommand.name):
+        cause = f"The matrix declares the probe {declared.name!r}, and that name is stackbisect's."
+        raise UsageError(cause, 'Give it another, such as "ours/check".')
+    return declared

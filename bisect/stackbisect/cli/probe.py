@@ -1,0 +1,110 @@
+"""`stackbisect probe`: the probes on a stack that is already installed."""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from stackbisect.cli import options
+from stackbisect.cli.exit_codes import EXIT_CODES
+from stackbisect.cli.probe_choice import PROBE_HELP, chosen_probes
+from stackbisect.cli.probe_summary import print_result
+from stackbisect.cli.terminal import Terminal
+from stackbisect.config.project import Project
+from stackbisect.errors import ExitCode, UsageError
+from stackbisect.jobs.probe import Request, probe
+from stackbisect.jobs.setup import Setup
+from stackbisect.probes.base import Probe
+from stackbisect.probes.export import is_exported_suite, suite_source
+from stackbisect.probes.in_cell import catalogue
+from stackbisect.probes.in_cell.settings import Settings, add_device_flag
+from stackbisect.process import Command
+from stackbisect.process import run as run_command
+from stackbisect.record.directory import check_usable
+
+_IS_NEW_ENOUGH = "import sys; sys.stdout.write('usable' * (sys.version_info >= (3, 7)))"
+_FOR_THE_EXPORTED_FILE = (
+    "probe",
+    "ranks",
+    "device",
+    "timeout",
+    "launcher",
+    "env",
+    "sweep",
+    "sizes",
+    "topology",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--python", metavar="PATH", help="the stack's Python (default: the one on PATH)")
+    add("--export", type=Path, metavar="FILE", help="write the suite as one file, and run nothing")
+    add("--list", action="store_true", help="name the probes, and run nothing")
+    add = parser.add_argument_group("the checks (default: correctness)").add_argument
+    add("--probe", action="append", default=[], metavar="NAME", help=PROBE_HELP)
+    add("--script", type=Path, metavar="FILE", help="a Python script, run on each rank")
+    add("--matrix", metavar="FILE", help="also the probes that this matrix declares")
+    add_device_flag(add)
+    options.add_run_flags(parser, usual_ranks="one for each GPU, or 2 on CPUs")
+    parser.set_defaults(run=None)
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
+    if args.export:
+        _export(args)
+        terminal.say(
+            f"wrote {args.export}; run it with the stack's Python, and save what it prints"
+        )
+        return ExitCode.OK
+    if args.list and not args.probe:
+        args.probe = ["*"]
+    probes = _runnable(chosen_probes(args, Project(name="stack", probes=(catalogue.DEFAULT,))))
+    if args.list:
+        terminal.say("\n".join(each.name for each in probes))
+        return ExitCode.OK
+    if args.out:
+        check_usable(args.out)
+    timeout = args.timeout or Setup.timeout
+    request = Request(_python(args.python), probes, Settings.from_flags(args), timeout, args.out)
+    result, directory = probe(request, terminal)
+    print_result(result, directory, terminal)
+    return EXIT_CODES[result.outcome]
+
+
+def _runnable(probes: list[Probe]) -> list[Probe]:
+    """A glob may match probes that need a build, which are then left out."""
+    runnable = [each for each in probes if each.traits.uses_gpus]
+    if not runnable:
+        raise UsageError(
+            f"{probes[0].name} looks at a build in a cell, and `probe` builds nothing.",
+            "Use `stackbisect matrix`; `stackbisect inspect FILE` reads an installed library.",
+        )
+    return runnable
+
+
+def _python(given: str | None) -> str:
+    found = shutil.which(given) if given else shutil.which("python") or shutil.which("python3")
+    remedy = "Give --python the Python, 3.7 or later, that has torch or Horovod."
+    if found is None:
+        raise UsageError(f"There is no program {given or 'python'}.", remedy)
+    if "usable" not in run_command(Command([found, "-c", _IS_NEW_ENOUGH], 120)).output.split():
+        raise UsageError(f"{found} is not Python 3.7 or later.", remedy)
+    return str(Path(found).absolute())  # A virtual environment's is a link that must stay one.
+
+
+def _export(args: argparse.Namespace) -> None:
+    file: Path = args.export
+    for flag in (*_FOR_THE_EXPORTED_FILE, "script", "matrix", "python", "out"):
+        if getattr(args, flag):
+            remedy = f"Give --{flag} to the file when you run it."
+            raise UsageError(
+                f"--export writes the whole suite, and takes no --{flag}.",
+                remedy if flag in _FOR_THE_EXPORTED_FILE else "Leave it out.",
+            )
+    try:
+        if file.is_file() and file.stat().st_size and not is_exported_suite(file):
+            raise UsageError(f"{file} holds something else.", "Give --export a new file.")
+        file.write_text(suite_source(), encoding="utf-8")
+    except OSError as error:
+        cause = f"{file} cannot be written: {error.strerror}."
+        raise UsageError(cause, "Give --export a file that you can write to.") from error

@@ -1,0 +1,83 @@
+"""Judges the comparisons that each rank made of a collective's results."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, Mapping, Sequence
+
+from ..outcome import NOT_RUN, PASS, Outcome, Table, on_ranks, wrong
+from ..plan import Context, Result
+
+Fault = Mapping[str, Any]
+_SHOWN_FAULTS = 20
+
+
+def judge_ledgers(results: Sequence[Result], context: Context) -> Outcome:
+    (result,) = results
+    reports = result.reports
+    operation, dtypes, lacking = (reports[0][key] for key in ("operation", "dtypes", "lacking"))
+    compared = sum(report["compared"] for report in reports)
+    faults = [{**it, "rank": rank} for rank, each in enumerate(reports) for it in each["faults"]]
+    where = on_ranks(len(reports), context.device)
+    if not faults:
+        types = f" of {len(dtypes)} types" if dtypes else ""
+        caveat = f"Left out, as this stack lacks it: {', '.join(lacking)}." if lacking else ""
+        return Outcome(
+            PASS, f"{operation} is right {where}: {compared} results{types}", caveat=caveat
+        )
+    finding, first = _finding(faults, dtypes, len(reports))
+    count = sum(report["fault_count"] for report in reports)
+    summary = (
+        f"{operation} gives {finding} {where}, in {count} of {compared} results: for "
+        f"{first['case']}, rank {first['rank']} has {first['observed']}, not {first['expected']}"
+    )
+    keys = ("rank", "case", "expected", "observed", "where")
+    rows = [
+        [str(fault.get(key, fault["kind"])) for key in keys] for fault in faults[:_SHOWN_FAULTS]
+    ]
+    return wrong(finding, summary, Table("The first wrong results", keys, rows))
+
+
+def judge_kernels(results: Sequence[Result], context: Context) -> Outcome:
+    outcome = judge_ledgers(results, context)
+    if outcome.verdict == PASS and context.device != "gpu":
+        return Outcome(NOT_RUN, "no CUDA kernel runs on CPUs")
+    if outcome.verdict == PASS:
+        return replace(outcome, summary=f"Horovod's scaling kernel runs on {context.facts.gpus[0]}")
+    report = next(report for report in results[0].reports if report["faults"])
+    driver = Table("CUDA in the process that failed", ("", ""), report["driver"])
+    unscaled = [it for it in report["faults"] if _is_near(it.get("ratio"), 1 / report["factor"])]
+    if not unscaled:
+        return replace(outcome, evidence=[*outcome.evidence, driver])
+    first = unscaled[0]
+    troubles = [f"{name}: {state}" for name, state in report["driver"] if _is_trouble(name, state)]
+    summary = (
+        f"Horovod's scaling {'kernel' if context.device == 'gpu' else 'code'} did not run: a sum "
+        f"scaled by {report['factor']} stays {first['observed']}, not {first['expected']}"
+    )
+    summary += f" ({'; '.join(troubles)})" if troubles else ""
+    return wrong("not scaled", summary, driver, *outcome.evidence)
+
+
+def _is_trouble(name: str, state: str) -> bool:
+    needed = name.startswith(("libcuda", "libnvidia-ptxjit"))
+    return state.startswith(("CUDA_ERROR", "cudaError")) or (needed and state.startswith("missing"))
+
+
+def _finding(faults: Sequence[Fault], dtypes: Sequence[str], ranks: int) -> tuple[str, Fault]:
+    """The kind of fault, and one that shows it."""
+    for ratio, finding in ((ranks, "a result too large"), (1 / ranks, "a result too small")):
+        scaled = [fault for fault in faults if _is_near(fault.get("ratio"), ratio)]
+        if scaled:
+            return f"{finding} by the number of ranks", scaled[0]
+    affected = {fault.get("dtype") for fault in faults}
+    # One fault alone may be a race, which would strike another type next time.
+    of_one_type = len(affected) == 1 < len(dtypes) and len({it["case"] for it in faults}) > 1
+    only = f" in {faults[0]['dtype']} alone" if of_one_type and None not in affected else ""
+    kind = faults[0]["kind"]
+    return (kind if kind.startswith("NaN") else f"the wrong {kind}") + only, faults[0]
+
+
+def _is_near(ratio: float | None, wanted: float) -> bool:
+    return ratio is not None and math.isclose(ratio, wanted, rel_tol=0.01)

@@ -1,0 +1,1 @@
+"""Starts ranks, follows them, and says which one failed."""

@@ -1,0 +1,70 @@
+"""The directory through which ranks report and get their orders.
+
+Files work under every launcher and across nodes, and need nothing of the stack under test.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+PLAN, DUMP, STOP = "plan.json", "dump", "stop"
+
+
+def order(number: int) -> str:
+    """The file that lets the ranks begin a job; one past the last lets them leave."""
+    return f"order-{number}"
+
+
+class Reporter:
+    """One rank's end. Its keeper and the rank itself append to one file."""
+
+    def __init__(self, directory: Path) -> None:
+        self.file = directory / f"{socket.gethostname()}-{os.getpid()}.events"
+        self._descriptor = os.open(self.file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+    def report(self, event: str, **fields: Any) -> None:
+        os.write(self._descriptor, json.dumps({"event": event, **fields}).encode() + b"\n")
+
+
+@dataclass
+class Rank:
+    """What one rank has reported so far: the latest event of each kind, and how many steps."""
+
+    file: Path
+    latest: dict[str, Any] = field(default_factory=dict)
+    steps: int = 0
+    _read: int = 0
+
+    @property
+    def number(self) -> int:
+        """As the launcher gave it."""
+        return int(self.latest.get("started", {}).get("rank", -1))
+
+    @property
+    def failed(self) -> bool:
+        return "raised" in self.latest or bool(self.latest.get("ended", {}).get("status"))
+
+    @property
+    def stack(self) -> str:
+        file = self.file.with_suffix(".stack")
+        return file.read_text(errors="replace") if file.exists() else ""
+
+    def has_done(self, job: int) -> bool:
+        return bool(self.latest.get("done", {}).get("job", -1) >= job)
+
+    def catch_up(self) -> bool:
+        """Whether there was news."""
+        with self.file.open("rb") as file:
+            file.seek(self._read)
+            lines = file.read().split(b"\n")[:-1]
+        for line in lines:
+            self._read += len(line) + 1
+            event = json.loads(line)
+            self.latest[event["event"]] = event
+            self.steps += event["event"] == "step"
+        return bool(lines)

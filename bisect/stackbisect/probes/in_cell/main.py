@@ -1,0 +1,152 @@
+"""The exported file's command line."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from . import catalogue
+from .inventory import describe_stack
+from .launch.program import run_program
+from .launch.variables import for_srun, launcher_variables
+from .outcome import FAILURES, INFRA, NOT_RUN, NotRunError, Outcome
+from .plan import BrokenStackError, Context
+from .settings import DEFAULT_RANKS, Settings, add_device_flag, add_flags, flag_type
+from .suite import as_outcome, run_checks
+from .survey import survey
+
+RESULT_MARK = "stackbisect-result: "
+PROGRESS_MARK = "* "
+
+
+def main(work: Path, arguments: Sequence[str]) -> int:
+    """Exit codes are those of `stackbisect probe`."""
+    parser = _parser()
+    args = parser.parse_args(arguments)
+    own = [catalogue.users_check(*function) for function in args.function]
+    try:
+        checks = [
+            *catalogue.select(args.probe or [catalogue.DEFAULT] * (not own and not args.result)),
+            *own,
+        ]
+    except ValueError as error:
+        parser.error(str(error))
+    if args.list:
+        print("\n".join(check.name for check in checks))
+        return 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        context = _prepare(args, work)
+        if args.program:
+            _deliver(_program_document(args.program, context), args.result)
+            return 0
+        outcomes = run_checks(checks, context, _show)
+    except KeyboardInterrupt:
+        return 130
+    _deliver(_document(outcomes, context), args.result)
+    verdicts = {outcome.verdict for outcome in outcomes.values()}
+    if verdicts & set(FAILURES):
+        return 1
+    return 3 if INFRA in verdicts else 4 if verdicts == {NOT_RUN} else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description="Checks the torch and Horovod of this Python. `stackbisect report` reads what "
+        "it prints.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--probe", action="append", default=[], metavar="NAME", help="a check, family or glob")
+    add("--list", action="store_true", help="name the checks, and run nothing")
+    add("--ranks", type=flag_type(_whole), metavar="N", help="default: every GPU, or 2 on CPUs")
+    add_device_flag(add)
+    add("--timeout", type=flag_type(_seconds), metavar="SECONDS", help="without progress")
+    add(
+        "--function",
+        action="append",
+        default=[],
+        nargs=3,
+        metavar=("NAME", "FILE", "FUNCTION"),
+        help="a probe of your own",
+    )
+    add_flags(add)
+    add("--verbose", action="store_true", help="show what the launchers and ranks print")
+    # How stackbisect itself runs the file, in an environment that it has already cleaned.
+    add("--result", type=Path, help=argparse.SUPPRESS)
+    add("--named", action="append", help=argparse.SUPPRESS)
+    add("--slurm", type=json.loads, help=argparse.SUPPRESS)
+    add("--program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def _prepare(args: argparse.Namespace, work: Path) -> Context:
+    settings = Settings.from_flags(args)
+    slurm = args.slurm or for_srun(os.environ)
+    withheld = [] if args.result else launcher_variables(set(os.environ) - set(settings.env))
+    for name in withheld:
+        del os.environ[name]
+    if withheld:
+        print(f"withheld from the ranks (--env passes one on): {', '.join(withheld)}", flush=True)
+    os.environ.update(settings.env)
+    # The MPI of an environment that was never activated is beside its Python.
+    os.environ["PATH"] = os.pathsep.join(
+        dict.fromkeys([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    )
+    found = survey(work, slurm)
+    facts = found.facts
+    device = args.device or (
+        "gpu" if facts.gpus or (facts.host_gpus and facts.torch_cuda) else "cpu"
+    )
+    ranks = settings.ranks or (len(facts.gpus) if device == "gpu" else 0) or DEFAULT_RANKS
+    return Context(found, settings, device, ranks, work, args.named or args.probe, args.verbose)
+
+
+def _show(name: str, outcome: Outcome) -> None:
+    print(f"{PROGRESS_MARK}{name}: {outcome.verdict}: {outcome.summary}", flush=True)
+
+
+def _program_document(program: Sequence[str], context: Context) -> dict[str, Any]:
+    try:
+        return run_program(program, context)
+    except (NotRunError, BrokenStackError) as error:
+        return {"outcome": asdict(as_outcome(error)), "proof": {}}
+
+
+def _document(outcomes: Mapping[str, Outcome], context: Context) -> dict[str, Any]:
+    """Checks of one launch have the same proof, which is written once."""
+    proofs: list[Mapping[str, str]] = []
+    checks = []
+    for name, outcome in outcomes.items():
+        if outcome.proof not in proofs:
+            proofs.append(outcome.proof)
+        fields = {**asdict(outcome), "proof": proofs.index(outcome.proof)}
+        checks.append({"probe": name, "device": context.device, **fields})
+    stack = describe_stack(context.facts, context.settings.env)
+    return {"schema": 1, "job": "probe", "checks": checks, "proofs": proofs, "stack": stack}
+
+
+def _deliver(document: Mapping[str, Any], file: Path | None) -> None:
+    if file:
+        file.write_text(json.dumps(document))
+    else:
+        print(RESULT_MARK + json.dumps(document))
+
+
+def _whole(text: str) -> int:
+    if not (text.isdigit() and int(text) > 0):
+        raise ValueError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(f"{text!r} is not a number of seconds above 0")
+    return float(text)

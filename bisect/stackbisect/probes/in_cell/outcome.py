@@ -1,0 +1,50 @@
+"""What a check found. The fields are those of the host's `Observation`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Iterable, Mapping, Sequence
+
+PASS, WRONG, CRASH, HANG, SLOW = "pass", "wrong", "crash", "hang", "slow"
+INFRA, NOT_RUN = "infra", "not-run"
+FAILURES = (WRONG, CRASH, HANG, SLOW)
+
+
+class NotRunError(Exception):
+    """The stack lacks what a check needs. The message says what."""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: str
+    summary: str
+    signature: str = ""
+    evidence: Sequence[Table] = ()
+    caveat: str = ""
+    metric: float | None = None
+    proof: Mapping[str, str] = field(default_factory=dict)
+
+
+def wrong(finding: str, summary: str, *evidence: Table) -> Outcome:
+    """`finding` is the kind of fault, with nothing that varies from run to run."""
+    return Outcome(WRONG, summary, f"{WRONG}: {finding}", evidence)
+
+
+def listing(title: str, lines: Iterable[str]) -> Table:
+    return Table(title, ("",), [(line[:300],) for line in lines])
+
+
+def on_ranks(ranks: int, device: str = "") -> str:
+    kind = f"{device.upper()} " if device else ""
+    return f"on {ranks} {kind}rank{'s' * (ranks != 1)}"
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) != 1)} {', '.join(map(str, ranks))}"

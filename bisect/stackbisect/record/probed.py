@@ -1,0 +1,22 @@
+"""The journal's events of a run of the probes on an installed stack."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stackbisect.observation import Device, Observation
+
+
+@dataclass(frozen=True)
+class StackDescribed:
+    """`stack` has the sections `host`, `packages`, `libraries` and `variables`, where known."""
+
+    subject: str
+    stack: Mapping[str, Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class CheckRan:
+    probe: str
+    device: Device | None
+    observation: Observation
+    log: str | None = None

@@ -1,0 +1,28 @@
+"""Writes the result.json and index.html of a run of the probes."""
+
+import json
+from dataclasses import asdict
+
+from stackbisect.cache import write_atomically
+from stackbisect.record.directory import RunDirectory
+from stackbisect.report.html import render
+from stackbisect.report.probe_result import journalled_result
+
+
+def write_probe_files(run: RunDirectory) -> None:
+    result = journalled_result(run.journal)
+    checks = [
+        {"probe": it.probe, "device": it.device, **asdict(it.observation), "log": it.log}
+        for it in result.checks
+    ]
+    document = {
+        "schema": 1,
+        "job": "probe",
+        "outcome": result.outcome,
+        "stopped": result.stopped,
+        "subject": result.subject,
+        "checks": checks,
+        "stack": result.stack,
+    }
+    write_atomically(run.path / "result.json", json.dumps(document, indent=1) + "\n")
+    write_atomically(run.path / "index.html", render("probe.html.j2", result=result))

@@ -1,0 +1,111 @@
+"""What the probes found on an installed stack: from a journal, or from a saved result."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from stackbisect.errors import UsageError
+from stackbisect.observation import Device, Verdict
+from stackbisect.probes.in_cell.main import RESULT_MARK
+from stackbisect.probes.suite_run import observations_in
+from stackbisect.record.events import RunStopped
+from stackbisect.record.journal import Journal
+from stackbisect.record.probed import CheckRan, StackDescribed
+from stackbisect.report.matrix_result import Outcome
+
+_LARGEST_FILE = 200 << 20
+_STACK = TypeAdapter(dict[str, dict[str, str]])
+_REMEDY = "Give it a result of `stackbisect probe`, or all that the exported suite printed."
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    subject: str
+    checks: Sequence[CheckRan]
+    stack: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    stopped: str | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        verdicts = {check.observation.verdict for check in self.checks}
+        if self.stopped:
+            return Outcome.STOPPED
+        if any(verdict.is_failure for verdict in verdicts):
+            return Outcome.FAILED
+        if Verdict.INFRA in verdicts:
+            return Outcome.INFRASTRUCTURE
+        return Outcome.PASSED if verdicts - {Verdict.NOT_RUN} else Outcome.NOTHING_RAN
+
+    @property
+    def tally(self) -> str:
+        verdicts = Counter(check.observation.verdict for check in self.checks).most_common()
+        words = (f"{number} {verdict.replace('-', ' ')}" for verdict, number in verdicts)
+        return ", ".join(words) or "no checks"
+
+    @property
+    def failures_first(self) -> list[CheckRan]:
+        def rank(check: CheckRan) -> tuple[bool, bool]:
+            verdict = check.observation.verdict
+            return verdict is Verdict.NOT_RUN, verdict is Verdict.PASS
+
+        return sorted(self.checks, key=rank)
+
+
+def journalled_result(journal: Journal) -> ProbeResult:
+    described = [StackDescribed("the stack", {}), *journal.read(StackDescribed)][-1]
+    stopped = next((stop.reason for stop in journal.read(RunStopped)), None)
+    return ProbeResult(described.subject, journal.read(CheckRan), described.stack, stopped)
+
+
+def read_probe_result(path: Path) -> ProbeResult:
+    """From a run directory, its result.json, or what the exported suite printed."""
+    result = parse_probe_result(path, read_saved(path))
+    if result is None:
+        raise UsageError(f"{path} holds no result of the probes.", _REMEDY)
+    return result
+
+
+def read_saved(path: Path) -> str:
+    file = path / "result.json" if path.is_dir() else path
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise UsageError(f"{file} cannot be read: {error.strerror}.", "Check the path.") from error
+    if len(content) > _LARGEST_FILE:
+        raise UsageError(f"{file} is over {_LARGEST_FILE >> 20} MiB.", "Keep only its end.")
+    # PowerShell saves a command's output as UTF-16.
+    is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+
+
+def parse_probe_result(path: Path, text: str) -> ProbeResult | None:
+    """None if the text does not claim to be one. Of several printed results, the last counts."""
+    _, mark, printed = text.rpartition(RESULT_MARK)
+    is_json = text.lstrip().startswith("{")
+    if not (mark or is_json):
+        return None
+    try:
+        document = json.JSONDecoder().raw_decode((text if is_json else printed).lstrip())[0]
+        if document.get("job") != "probe":
+            return None
+        if document["schema"] != 1:
+            raise UsageError(f"{path} is from a later stackbisect.", "Upgrade this one.")
+        return from_document(document)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise UsageError(f"The result in {path} is cut short or damaged.", _REMEDY) from error
+
+
+def from_document(document: Any) -> ProbeResult:
+    observations, stack = observations_in(document), _STACK.validate_python(document["stack"])
+    checks = [
+        CheckRan(it["probe"], it["device"] and Device(it["device"]), observations[it["probe"]])
+        for it in document["checks"]
+    ]
+    subject = document.get("subject") or stack.get("host", {}).get("name", "the stack")
+    return ProbeResult(str(subject), checks, stack, document.get("stopped"))
