@@ -36,8 +36,8 @@ def test_both_give_the_same_verdict(samples, tmp_path, sample, sm, driver, verdi
     (built := tmp_path / "built").mkdir()
     shutil.copy(samples[sample], built)
     cell = Cell("cell", cuda="12.4", gpus=(Gpu("it", sm),), driver=driver)
-    argv = write_probe(None, KernelCoverage(), Built(cell, str(built), None, False), tmp_path)
-    argv = [it.replace(PYTHON, "python").replace(PROBE, str(tmp_path)) for it in argv]
+    launch = write_probe(None, KernelCoverage(), Built(cell, str(built), None, False), tmp_path)
+    argv = [it.replace(PYTHON, "python").replace(PROBE, str(tmp_path)) for it in launch.argv]
 
     completed = samples.environment.run(Task(argv, tmp_path, 300))
 

@@ -29,6 +29,7 @@ WRONG = Observation(
     "the sum is <b>6</b>",
     "wrong: sum",
     (Table("Sums", ("rank", "got"), (("0", "the table's own value"),)),),
+    proof={"libnccl": "the library that was loaded"},
 )
 
 
@@ -155,6 +156,8 @@ def test_the_page_leads_from_the_grid_to_the_evidence(reports_of, page):
     page.locator(".grid a", has_text="2/5 wrong").first.click()
     assert "the sum is <b>6</b>" in page.inner_text(":target")
     assert "the table's own value" in page.inner_text(":target")
+    page.locator(":target a", has_text="proof").click()
+    assert "the library that was loaded" in page.inner_text(":target")
     page.locator(".grid a", has_text="5 pass").first.click()
     assert "right" in page.inner_text(":target")
     page.set_viewport_size({"width": 400, "height": 800})

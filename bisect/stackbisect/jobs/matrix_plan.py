@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from stackbisect.config.cell import Cell
 from stackbisect.config.matrix import Matrix
 from stackbisect.config.matrix_file import ExpectedFailure
-from stackbisect.errors import UsageError, suggest
+from stackbisect.errors import UsageError
 from stackbisect.jobs.matrix_axes import axes_of
 from stackbisect.observation import Device, Verdict
 from stackbisect.probes.base import Probe
 from stackbisect.probes.commands import BuildAlone, Script, ShellCommand
-from stackbisect.probes.table import PROBES
+from stackbisect.probes.in_cell import catalogue
+from stackbisect.probes.table import find_probes
 from stackbisect.report.matrix_events import Check, Expectation, PlannedCell
 
 
@@ -41,11 +42,21 @@ def plan_cells(
 
 def check_probe_names(matrix: Matrix) -> None:
     """A misspelt probe in an expected failure would silently expect nothing."""
-    known = [*PROBES, Script.name, ShellCommand.name]
     entries = (entry for entries in matrix.expected_failures.values() for entry in entries)
-    for name in (name for entry in entries for name in entry.probe if name not in known):
-        cause = f"{matrix.path}: expected-failure.probe: there is no probe {name!r}."
-        raise UsageError(cause, suggest(name, known))
+    for pattern in dict.fromkeys(pattern for entry in entries for pattern in entry.probe):
+        if _selects([pattern], Script.name) or _selects([pattern], ShellCommand.name):
+            continue
+        try:
+            find_probes([pattern], matrix.probes)
+        except UsageError as error:
+            cause = f"{error.cause[0].lower()}{error.cause[1:]}"
+            raise UsageError(
+                f"{matrix.path}: expected-failure.probe: {cause}", error.remedy
+            ) from None
+
+
+def _selects(patterns: Sequence[str], probe: str) -> bool:
+    return any(catalogue.matches(pattern, probe) for pattern in patterns)
 
 
 def _verdicts(expected: ExpectedFailure) -> tuple[Verdict, ...]:
@@ -62,6 +73,6 @@ def _covered(expected: ExpectedFailure, checks: Iterable[Check]) -> tuple[Check,
     return tuple(
         check
         for check in checks
-        if (not expected.probe or check.probe in expected.probe)
+        if (not expected.probe or _selects(expected.probe, check.probe))
         and expected.device in (None, check.device)
     )

@@ -10,7 +10,7 @@ from stackbisect.builds.recipe import plan_recipe
 from stackbisect.jobs.images_pins import pins_of, public_variables
 from stackbisect.jobs.reproducer_case import Case, Side
 from stackbisect.jobs.reproducer_environment import Place, write_places
-from stackbisect.jobs.reproducer_probe import Built, outside_files, write_probe
+from stackbisect.jobs.reproducer_probe import Built, Launch, outside_files, write_probe
 from stackbisect.jobs.reproducer_shell import WORK, variable, word
 from stackbisect.jobs.reproducer_sources import Packed, Sources
 from stackbisect.jobs.setup import Setup
@@ -52,13 +52,14 @@ class _Step:
 def write_kit(setup: Setup, case: Case, folder: Path, log: Path) -> Kit:
     places = write_places(setup, case.sides, folder, log)
     sources, runs = Sources(folder / "sources"), _runs(case)
-    scripts = {}
+    scripts, cells = {}, []
     for name, side in case.sides.items():
-        public = replace(side, cell=replace(side.cell, env=public_variables(side.cell)))
-        steps = _steps(setup, public, places[name], sources)
-        scripts[name] = _side_script(setup, case, public, places[name], steps, folder, runs)
-        _write(folder / f"{name}.sh", scripts[name])
-    cells = [side.cell for side in case.sides.values()]
+        steps = _steps(setup, _public(side), places[name], sources)
+        checked = replace(side, cell=replace(side.cell, env={**side.cell.env, **setup.suite.env}))
+        script = _side_script(setup, case, _public(checked), places[name], steps, folder, runs)
+        _write(folder / f"{name}.sh", script)
+        scripts[name] = script
+        cells.append(checked.cell)
     withheld = sorted({it for cell in cells for it in cell.env.keys() - public_variables(cell)})
     fetched = [it for it in sources.packed if it.repository]
     if fetched:
@@ -76,6 +77,10 @@ def write_kit(setup: Setup, case: Case, folder: Path, log: Path) -> Kit:
     outside = tuple(outside_files(case.probe, setup))
     redacted = any(re.search(r"(=|/t/)\*\*\*|\*\*\*@", text) for text in scripts.values())
     return Kit(places, tuple(sources.packed), runs, tuple(withheld), outside, redacted)
+
+
+def _public(side: Side) -> Side:
+    return replace(side, cell=replace(side.cell, env=public_variables(side.cell)))
 
 
 def _runs(case: Case) -> int:
@@ -133,6 +138,7 @@ def _side_script(
         prepended += [("LD_LIBRARY_PATH", directory), ("LD_PRELOAD", file)]
     built = Built(side.cell, steps[-1].output, nccl, case.device is Device.GPU)
     only_builds = case.bad.observation.verdict is Verdict.BUILD_FAILED
+    launch = Launch() if only_builds else write_probe(setup, case.probe, built, folder / "probe")
     return _render(
         "side",
         steps=steps,
@@ -142,8 +148,8 @@ def _side_script(
         variables=side.cell.env,
         prepended=prepended,
         probe=case.probe,
-        argv=[] if only_builds else write_probe(setup, case.probe, built, folder / "probe"),
-        timeout=math.ceil(setup.timeout),
+        argv=launch.argv,
+        timeout=math.ceil(launch.timeout or 0),
         runs=runs,
         expect=_expected(case),
         metric=case.patterns.metric if case.by_metric else None,

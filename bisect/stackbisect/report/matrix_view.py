@@ -65,7 +65,13 @@ class CellView:
         """All but plain passes, and checks that did not run."""
         return self._alike(
             [entry for entry in self._entries if entry.standing < Standing.GOOD],
-            lambda it: (it.word, it.observation.summary, it.observation.evidence, it.expected),
+            lambda it: (
+                it.word,
+                it.observation.summary,
+                it.observation.evidence,
+                it.expected,
+                it.log,
+            ),
         )
 
     @cached_property
@@ -82,10 +88,16 @@ class CellView:
         absent = [entry for entry in self._entries if entry.standing is Standing.ABSENT]
         return self._alike(absent, lambda entry: entry.observation.summary)
 
+    @cached_property
+    def proofs(self) -> list[Alike]:
+        """What really ran. Checks of one launch share theirs."""
+        proven = [entry for entry in self.row.entries.values() if entry.observation.proof]
+        return self._alike(proven, lambda entry: frozenset(entry.observation.proof.items()))
+
     def _alike(self, entries: Sequence[Entry], key: Callable[[Entry], object]) -> list[Alike]:
         groups: dict[object, list[Entry]] = defaultdict(list)
         for entry in entries:
-            groups[key(entry), entry.log if entry.standing < Standing.GOOD else None].append(entry)
+            groups[key(entry)].append(entry)
         every = list(self.row.entries)
         return [
             Alike(name_checks([entry.check for entry in group], every), tuple(group))

@@ -1,0 +1,89 @@
+"""Findings in real Horovod, made under conda, are shown again in Docker without stackbisect."""
+
+import shutil
+
+import pytest
+
+from stackbisect.config.cell import Cell
+from stackbisect.config.matrix import load_matrix
+from stackbisect.jobs.reproducer_probe import Built, write_probe
+from stackbisect.jobs.reproducer_shell import PROBE, PYTHON
+from stackbisect.jobs.setup import Setup
+from stackbisect.probes.nccl_loaded import NcclLoaded
+from stackbisect.runtimes.base import Task
+from tests.commands import stackbisect
+from tests.dockerd import BASE_IMAGE
+from tests.horovod import (
+    CPU_CELL,
+    OPTIMIZER,
+    SUM_FOR_AVERAGE,
+    SUMMED,
+    built_horovod,
+    edited,
+    horovod_repository,
+    releases,
+)
+from tests.reproducers import reproduce, results
+
+pytestmark = pytest.mark.e2e
+
+TRAINING = """import torch, horovod.torch as hvd
+
+def gradient():
+    hvd.init()
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), [("weight", weight)])
+    weight.sum().backward()
+    optimizer.step()
+    return weight.grad.item()
+"""
+SCRIPT = "from training import *\nseen = gradient()\nassert seen == 1, f'the gradient is {seen}'\n"
+
+
+@pytest.fixture(scope="module")
+def history(cache_for_tests, tmp_path_factory):
+    repo = horovod_repository(tmp_path_factory.mktemp("history") / "horovod")
+    repo.commit({OPTIMIZER: edited(repo.path / OPTIMIZER, *SUM_FOR_AVERAGE)}, tag="summed")
+    where = ["--repo", repo.path, "--cell", CPU_CELL, "--runtime", "conda"]
+    return ["bisect", "start", "summed", *where]
+
+
+def test_a_check_of_the_suite_with_its_guilty_line(history, docker_daemon, tmp_path):
+    ran = stackbisect(*history, "--probe", "gradient-average", out=tmp_path / "run")
+
+    shown = reproduce(ran.out, {"DOCKER_HOST": docker_daemon.host, "BASE_IMAGE": BASE_IMAGE})
+
+    assert (shown.code, results(shown)) == (0, ["pass", "fail"])
+    assert SUMMED in shown.text
+    report = (shown.out / "report.md").read_text()
+    assert SUMMED in report and f"{OPTIMIZER}:{ran.result['lines'][0]['line']}: " in report
+
+
+def test_the_users_script_on_three_ranks(history, docker_daemon, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/training.py").write_text(TRAINING)
+    (script := tmp_path / "mine/check.py").write_text(SCRIPT)
+    flags = ["--script", script, "--ranks", 3, "--no-explain"]
+    ran = stackbisect(*history, *flags, out=tmp_path / "run")
+    shutil.rmtree(tmp_path / "mine")
+
+    shown = reproduce(ran.out, {"DOCKER_HOST": docker_daemon.host, "BASE_IMAGE": BASE_IMAGE})
+
+    assert (shown.code, results(shown)) == (0, ["pass", "fail"])
+    assert "the gradient is 3.0" in shown.text
+
+
+def test_the_script_for_nccl_loaded_tells_the_cells_library_from_a_copy(tmp_path):
+    cell = load_matrix("default").cells[0]
+    with built_horovod(releases(), "v0.24.1", cell, tmp_path / "run") as (bench, build):
+        environment, exposure = bench.stack.environment, bench.stack.expose(build)
+    statuses = []
+    for library in (exposure.nccl_library, shutil.copy(exposure.nccl_library, tmp_path)):
+        built, setup = Built(Cell("it"), "", library, False), Setup(*[None] * 5)
+        launch = write_probe(setup, NcclLoaded(), built, tmp_path)
+        argv = [it.replace(PYTHON, "python").replace(PROBE, str(tmp_path)) for it in launch.argv]
+        completed = environment.run(Task(argv, tmp_path, 600, exposure.variables))
+        assert "Horovod calls: " in completed.output
+        statuses.append(completed.status)
+
+    assert statuses == [0, 1]
