@@ -84,6 +84,8 @@ def test_every_cell_gets_its_own_verdict_and_a_repeat_builds_nothing(adder, empt
     assert "Kepler GPUs end at CUDA 11" in first.result["dropped"][0]["reason"]
     assert ["wrong", "pass", "wrong"] in [line.split() for line in first.text.splitlines()]
     assert "which needs Docker" in first.text
+    assert "the build: fails exactly where env.EXTRA = -DERROR=undeclared (1 of 3" in first.text
+    assert "run (CPU): fails exactly where env.EXTRA = -DERROR=1 (1 of 2" in first.text
     assert "undeclared" in (first.out / first.result["cells"][0]["checks"][0]["log"]).read_text()
 
     again = adder.matrix(cells, "--cell", "ri*", "--cell", "wrong")
@@ -111,6 +113,17 @@ def test_a_failed_build_is_excused_only_where_it_is_expected(adder, empty_cache,
     expected = f"[[expected-failure]]\n{limit}\nreason = 'not written yet'"
 
     assert adder.matrix(["right"], "v0.9", more=expected).code == code
+
+
+def test_an_expected_failure_may_name_a_family_a_glob_or_a_declared_probe(adder, empty_cache):
+    (adder.directory / "check.py").touch()
+    declared = "[[probe]]\nname = 'ours/sum'\nscript = 'check.py'\n"
+    names = "['ours/sum', 'ours', 'allreduce', 'training/*', 'ru?']"
+    expected = f"[[expected-failure]]\nprobe = {names}\nreason = 'known'"
+
+    ran = adder.matrix(["wrong"], more=declared + expected)
+
+    assert (ran.code, "wrong (expected)" in ran.text) == (0, True)
 
 
 def test_a_run_in_which_nothing_could_run_is_no_pass(adder, empty_cache):

@@ -83,8 +83,7 @@ def test_the_terminal_has_families_with_failures_first_and_each_reason_once(repo
     assert first_row.startswith("allreduce (CPU)") and first_row.endswith("2/5 wrong")
     assert lines.count("  allreduce/b (CPU), allreduce/c (CPU): wrong: the sum is <b>6</b>") == 2
     assert [line for line in lines if "GPU" in line] == [
-        f"  {NO_GPU}",
-        "    every GPU check in every cell",
+        f"  every GPU check in every cell: {NO_GPU}"
     ]
     assert len(lines) < 50 and max(map(len, lines[:-3])) <= 100
 
@@ -129,6 +128,18 @@ def test_axes_that_the_cells_cannot_tell_apart_are_both_named(reports_of):
         "every check: fails exactly where torch = 1.12.1 (1 of 2 cells that ran). "
         "These cells cannot tell that apart from: controller = mpi."
     )
+
+
+@pytest.mark.parametrize(
+    ("pattern", "excused"), [("allreduce", 4), ("*/b", 2), ("allreduce/c", 2), ("join", 0)]
+)
+def test_an_expected_failure_names_checks_by_family_or_glob(reports_of, pattern, excused):
+    expected = f"\n[[expected-failure]]\nprobe = '{pattern}'\nreason = 'known'"
+
+    cells = reports_of(usually, AXES + expected).result["cells"]
+
+    wrong = [it for cell in cells for it in cell["checks"] if it["verdict"] == "wrong"]
+    assert sum(it["expected_failure"] == "known" for it in wrong) == excused
 
 
 def test_variables_and_packages_are_axes_and_secrets_are_not(reports_of):

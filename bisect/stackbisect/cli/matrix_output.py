@@ -125,8 +125,8 @@ def _explanation(entry: Entry) -> str:
 def _not_run(view: MatrixView) -> list[str]:
     lines = ["not run:"] * bool(view.not_run)
     for reason, places in view.not_run.items():
-        lines.append("  " + reason.replace("\n", "\n  "))
-        lines += [f"    {place}" for place in places]
+        lines += [f"  {place};" for place in places[:-1]]
+        lines.append(f"  {places[-1]}: {reason}".replace("\n", "\n    "))
     return lines
 
 

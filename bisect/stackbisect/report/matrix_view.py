@@ -143,12 +143,13 @@ class MatrixView:
             for alike in cell.not_run:
                 cells[alike.entry.observation.summary][alike.title].append(cell.id)
         return {
-            reason: [f"{checks} in {self._name_cells(ids)}" for checks, ids in places.items()]
+            reason: [checks + self._in_cells(ids) for checks, ids in places.items()]
             for reason, places in cells.items()
         }
 
-    def _name_cells(self, ids: Sequence[str]) -> str:
-        if len(ids) == len(self.cells) > 1:
-            return "every cell"
-        more = len(ids) - _MOST_CELLS_NAMED
-        return f"{', '.join(ids[:-more])} and {more} more cells" if more > 1 else ", ".join(ids)
+    def _in_cells(self, ids: Sequence[str]) -> str:
+        if len(ids) == len(self.cells):
+            return " in every cell" if ids[1:] else ""
+        if (more := len(ids) - _MOST_CELLS_NAMED) > 1:
+            return f" in {', '.join(ids[:-more])} and {more} more cells"
+        return f" in {', '.join(ids)}"
