@@ -19,6 +19,8 @@ def show(outcome: dict) -> int:
         print(f"{table['title']}:")
         for row in rows:
             print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    if outcome.get("metric") is not None:
+        print(f"metric: {outcome['metric']}")
     print(f"{outcome['verdict']}: {outcome['summary']}")
     return STATUSES.get(outcome["verdict"], 1)
 
@@ -27,14 +29,17 @@ def main() -> int:
     argv = [sys.executable, str(Path(__file__).with_name("suite.py")), *sys.argv[1:]]
     printed = subprocess.run(argv, stdout=subprocess.PIPE).stdout.decode(errors="replace")
     documents = [line[len(MARK) :] for line in printed.split("\n") if line.startswith(MARK)]
+    verbose = "--verbose" in sys.argv
+    if verbose or not documents:
+        print("\n".join(line for line in printed.split("\n") if not line.startswith(MARK)))
     if not documents:
-        print(printed)
         return 125
     document = json.loads(documents[-1])
     if "status" not in document:
         return show(document.get("outcome") or document["checks"][0])
     # A program of the user's: the output and status of the rank that failed, or of the first.
-    print(document["output"])
+    if document["status"] or not verbose:
+        print(document["output"])
     if document["status"]:
         print(f"The rank ended with status {document['status']}.")
     return document["status"] if document["status"] in (0, 125) else 1

@@ -85,6 +85,7 @@ def _case_of(finding: Finding) -> Case:
     if failure := finding.conclusion.failure:
         bad = [it for it in bad if it.observation.signature == failure.signature] or bad
     judged = _of_first([bad[0].commit], run.searched, lambda it: _passed(it) or _failed(it))
+    rate = sum(map(shows, judged)) / len(judged) if judged else 1.0
 
     def side(trials: Sequence[TrialRan]) -> Side:
         seen = trials[0].observation
@@ -108,7 +109,7 @@ def _case_of(finding: Finding) -> Case:
         bad[0].device,
         finding.trials._patterns,
         tuple(facts),
-        len(bad) / max(len(judged), len(bad)),
+        rate,
     )
 
 

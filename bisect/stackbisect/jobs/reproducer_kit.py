@@ -21,6 +21,7 @@ from stackbisect.runtimes.docker.templates import Templates
 _JOBS = -987654321  # Stands for the number of compilers, which the reader's machine decides.
 _METRIC_RUNS, _MOST_RUNS = 5, 100
 _CHANCE_TO_MISS = 0.01
+_SUITES_METRIC = re.compile(r"^metric: (\S+)", re.MULTILINE)  # As on_ranks.py prints it.
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,8 @@ def _side_script(
     if nccl:
         directory, _, file = nccl.rpartition("/")
         prepended += [("LD_LIBRARY_PATH", directory), ("LD_PRELOAD", file)]
-    built = Built(side.cell, steps[-1].output, nccl, case.device is Device.GPU)
+    reads_output = bool(case.patterns.expect or case.patterns.metric)
+    built = Built(side.cell, steps[-1].output, nccl, case.device is Device.GPU, reads_output)
     only_builds = case.bad.observation.verdict is Verdict.BUILD_FAILED
     launch = Launch() if only_builds else write_probe(setup, case.probe, built, folder / "probe")
     return _render(
@@ -152,7 +154,7 @@ def _side_script(
         timeout=math.ceil(launch.timeout or 0),
         runs=runs,
         expect=_expected(case),
-        metric=case.patterns.metric if case.by_metric else None,
+        metric=(case.patterns.metric or _SUITES_METRIC) if case.by_metric else None,
     )
 
 

@@ -31,12 +31,16 @@ _OWN = "own"  # In the probe's directory: the user's files, whatever their names
 
 @dataclass(frozen=True)
 class Built:
-    """What a side's script has made by the time that its probe runs."""
+    """What a side's script has made by the time that its probe runs.
+
+    With `reads_output`, a pattern is looked for in what any rank prints.
+    """
 
     cell: Cell
     output: str
     nccl_library: str | None
     on_gpus: bool
+    reads_output: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ def write_probe(setup: Setup, probe: Probe, built: Built, directory: Path) -> La
     )
     (directory / "suite.py").write_text(source, encoding="utf-8")
     # By name: the script has set them, and the suite would withhold some from the ranks.
-    given = [f"--env={name}" for name in cell.env]
+    given = [f"--env={name}" for name in cell.env] + ["--verbose"] * built.reads_output
     device = f"--device={'gpu' if built.on_gpus else 'cpu'}"
     return Launch((*_shipped("on_ranks.py", directory), device, *given, *arguments))
 
