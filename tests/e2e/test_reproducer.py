@@ -23,6 +23,7 @@ from tests.horovod import (
     horovod_repository,
     releases,
 )
+from tests.repositories import Repo
 from tests.reproducers import reproduce, results
 
 pytestmark = pytest.mark.e2e
@@ -71,6 +72,19 @@ def test_the_users_script_on_three_ranks(history, docker_daemon, tmp_path):
 
     assert (shown.code, results(shown)) == (0, ["pass", "fail"])
     assert "the gradient is 3.0" in shown.text
+
+
+def test_two_releases_of_a_package_get_an_image_each(docker_daemon, tmp_path):
+    Repo(tmp_path / "repo").commit({"check.py": "from six import ensure_str"})
+    (matrix := tmp_path / "m.toml").write_text("[axes]\npython = '3.8'\npackages.pip = ['six']")
+    flags = ["--axis", "six", "1.11.0", "1.12.0", "--find", "fix", "--run", "python check.py"]
+    flags += ["--repo", tmp_path / "repo", "--matrix", matrix, "--runtime", "conda"]
+    ran = stackbisect("bisect", *flags, out=tmp_path / "run")
+
+    shown = reproduce(ran.out, {"DOCKER_HOST": docker_daemon.host, "BASE_IMAGE": BASE_IMAGE})
+
+    assert (shown.code, results(shown)) == (0, ["pass", "fail"])
+    assert "six: 1.12.0 -> 1.11.0" in (shown.out / "report.md").read_text()
 
 
 def test_the_script_for_nccl_loaded_tells_the_cells_library_from_a_copy(tmp_path):
