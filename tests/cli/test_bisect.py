@@ -92,7 +92,8 @@ def test_a_run_lands_under_reports_when_started_elsewhere(repo, tmp_path):
     assert stackbisect("bisect", *ENDS, *CHECK, "--repo", repo.path, cwd=tmp_path).code == 0
     (run,) = (tmp_path / "reports").iterdir()
     written = {file.name for file in run.iterdir()}
-    assert written == {"index.html", "journal.jsonl", "lock.json", "logs", "result.json"}
+    always = {"index.html", "journal.jsonl", "lock.json", "logs", "result.json"}
+    assert written == always | {"fix.patch", "reproducer"}
 
 
 def test_an_earlier_run_in_the_same_directory_is_kept(repo, tmp_path):

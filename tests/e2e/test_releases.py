@@ -21,21 +21,44 @@ def assert_blames_the_device_link(ran):
     assert "v0.24.0 is the culprit" in (ran.out / "index.html").read_text()
 
 
-def test_the_headline_command_blames_0_24_0_and_a_repeat_builds_nothing(tmp_path):
+def assert_finds_the_line(ran):
+    (line,) = ran.result["lines"]
+    assert (line["path"], line["line"]) == ("horovod/common/ops/cuda/CMakeLists.txt", 25)
+    assert "CUDA_SEPARABLE_COMPILATION ON" in line["text"]
+    explanation = ran.result["explanation"]
+    (culprit,) = explanation["culprits"]
+    assert (culprit["changed"]["files"], culprit["minimal"]) == (78, True)
+    assert explanation["trials"] <= 25
+    assert (explanation["fix"]["end"], explanation["fix"]["passes"]) == ("v0.24.1", True)
+    assert f"-{line['text']}\n" in (ran.out / "fix.patch").read_text()
+    flags = {it["step"]: it["added"] for it in culprit["build"]["flags"]}
+    assert "-rdc=true" in flags["compiling CUDA"]
+    assert not any("gencode" in flag for flag in flags["linking device code"])
+    kernels = {it["kernel"]: (it["before"], it["after"]) for it in culprit["build"]["kernels"]}
+    assert kernels["scale_buffer_k"] == (
+        "ready: sm_70, PTX 70",
+        "ready: none; relocatable: sm_70, PTX 70",
+    )
+
+
+def test_the_headline_command_finds_the_line_of_0_24_0_and_a_repeat_builds_nothing(tmp_path):
     command = ["bisect", "v0.23.0", "v0.24.1", *RELEASES, "--runtime", "conda"]
-    assert_blames_the_device_link(stackbisect(*command, out=tmp_path / "first"))
-    again = stackbisect(*command, out=tmp_path / "again")
+    # The budget is lifted so that a loaded machine cannot fail the test.
+    first = stackbisect(*command, "--explain-time", 3000, out=tmp_path / "first")
+    assert_blames_the_device_link(first)
+    assert_finds_the_line(first)
+    again = stackbisect(*command, "--no-explain", out=tmp_path / "again")
     assert (labels(again), again.result["builds"]) == (["v0.24.0"], 0)
 
 
 def test_the_fix_is_0_24_2(tmp_path):
-    flags = ["--find", "fix", *RELEASES, "--runtime", "conda"]
+    flags = ["--find", "fix", "--no-explain", *RELEASES, "--runtime", "conda"]
     ran = stackbisect("bisect", "v0.24.1", "v0.28.1", *flags, out=tmp_path / "out")
     assert (ran.code, labels(ran)) == (0, ["v0.24.2"])
 
 
 def test_the_headline_command_in_docker(on_docker, tmp_path):
-    flags = [*RELEASES, "--runtime", "docker"]
+    flags = [*RELEASES, "--runtime", "docker", "--no-explain"]
     ran = stackbisect("bisect", "v0.23.0", "v0.24.1", *flags, out=tmp_path / "out")
     assert_blames_the_device_link(ran)
     assert ran.result["runtime"] == "docker"

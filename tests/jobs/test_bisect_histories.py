@@ -114,7 +114,9 @@ def line_of(repo, changes, length=33):
 
 def bisect(repo, old, new, *flags, run=CHECK):
     out = repo.path.parent / "out"
-    return stackbisect("bisect", old, new, "--run", run, *flags, out=out, cwd=repo.path)
+    return stackbisect(
+        "bisect", old, new, "--run", run, "--no-explain", *flags, out=out, cwd=repo.path
+    )
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,5 +1,6 @@
 """Builds revisions: into the cache by a project's recipe, or in place by the user's command."""
 
+import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from stackbisect.builds.commands import note_commands
 from stackbisect.builds.compiler import Compiler, judge_build
 from stackbisect.builds.fixups import apply_changes
 from stackbisect.cache import (
@@ -24,12 +26,13 @@ from stackbisect.sources.patches import Patch
 from stackbisect.sources.source import Source
 
 _FIXUPS = TypeAdapter(tuple[AppliedFixup, ...])
+_COMMANDS = "commands.json"
 OnPercent = Callable[[int], None]
 
 
 @dataclass(frozen=True)
 class Build:
-    """`output` is what a failed build printed."""
+    """`output` is what a failed build printed. `commands` called a compiler or linker."""
 
     directory: Path
     compiled: bool
@@ -37,6 +40,7 @@ class Build:
     fixups: tuple[AppliedFixup, ...] = ()
     failure: Observation | None = None
     output: str = ""
+    commands: tuple[str, ...] = ()
 
 
 class _BuildFailedError(Exception):
@@ -65,13 +69,16 @@ class CachedBuilder:
             if build.failure:
                 raise _BuildFailedError
             (entry / "fixups.json").write_bytes(_FIXUPS.dump_json(build.fixups))
+            (entry / _COMMANDS).write_text(json.dumps(build.commands))
 
         try:
             entry = fill_once(self._entry(commit), fill)
         except _BuildFailedError:
             return made[0]
         fixups = _FIXUPS.validate_json((entry / "fixups.json").read_bytes())
-        return made[0] if made else Build(entry / "output", compiled=False, fixups=fixups)
+        commands = tuple(json.loads((entry / _COMMANDS).read_text()))
+        cached = Build(entry / "output", compiled=False, fixups=fixups, commands=commands)
+        return made[0] if made else cached
 
     def _entry(self, commit: str) -> Path:
         lacking = [
@@ -85,6 +92,7 @@ class CachedBuilder:
             self.compiler.recipe.identity,
             self.host.cpu_features,
             lacking,
+            _COMMANDS,  # An entry from before they were kept cannot serve.
         )
 
 
@@ -106,6 +114,11 @@ class InPlaceBuilder:
         remove_tree(checkout)
         return _build(self, commit, checkout, checkout, log, on_percent)
 
+    def discard(self, commit: str) -> None:
+        """Free the disk of a checkout and its spare copy."""
+        for directory in self.work.glob(f"{commit}*"):
+            remove_tree(directory)
+
 
 Builder = CachedBuilder | InPlaceBuilder
 
@@ -119,7 +132,9 @@ def _build(
     if not builder.compiler.recipe.command:
         return Build(output, False, time.monotonic() - started, fixups)
     output.mkdir(exist_ok=True)
-    completed = builder.compiler.compile(checkout, output, log, on_percent)
+    calls: list[str] = []
+    completed = builder.compiler.compile(checkout, output, log, on_percent, calls.append)
     failure = judge_build(completed)
     printed = completed.output if failure else ""
-    return Build(output, True, time.monotonic() - started, fixups, failure, printed)
+    commands = note_commands(calls, checkout, output)
+    return Build(output, True, time.monotonic() - started, fixups, failure, printed, commands)

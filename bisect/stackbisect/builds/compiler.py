@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from stackbisect.builds.commands import may_be_a_command
 from stackbisect.builds.recipe import Recipe
 from stackbisect.cache import cache_directory, content_key
 from stackbisect.observation import Observation, Verdict
@@ -27,9 +28,16 @@ class Compiler:
     reads: tuple[Path, ...] = ()
 
     def compile(
-        self, checkout: Path, output: Path, log: Path, on_percent: Callable[[int], None]
+        self,
+        checkout: Path,
+        output: Path,
+        log: Path,
+        on_percent: Callable[[int], None],
+        on_command: Callable[[str], None] = lambda _: None,
     ) -> Completed:
         def watch(line: str) -> None:
+            if may_be_a_command(line):
+                on_command(line)
             if found := _PERCENTAGE.match(line):
                 on_percent(int(found[1] or 100 * int(found[2]) // int(found[3])))
 

@@ -15,7 +15,7 @@ class Pristine:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._spare = directory.with_name(f"{directory.name}.pristine")
+        self._spare = _spare_of(directory)
         _copy(directory, self._spare)
         self._listing = _list(directory)
 
@@ -23,6 +23,15 @@ class Pristine:
         if _list(self._directory) != self._listing:
             _copy(self._spare, self._directory)
             self._listing = _list(self._directory)
+
+
+def as_built(directory: Path) -> Path:
+    """Where a checkout's files are as the build left them."""
+    return _spare_of(directory) if _spare_of(directory).is_dir() else directory
+
+
+def _spare_of(directory: Path) -> Path:
+    return directory.with_name(f"{directory.name}.pristine")
 
 
 def _copy(source: Path, destination: Path) -> None:

@@ -1,15 +1,20 @@
 """Prints a bisection's answer and its evidence."""
 
+import re
 from collections.abc import Iterator
 
 from stackbisect.cli.terminal import Terminal, printable
 from stackbisect.observation import Table
 from stackbisect.report.bisection import Bisection, percent
+from stackbisect.report.explanation import Account, as_diff
 from stackbisect.search.model import Conclusion
-from stackbisect.wording import count
+from stackbisect.wording import count, duration
 
 _SHOWN_CANDIDATES = 10
 _SHOWN_ROWS = 12
+_SHOWN_LINES = 30
+_SHOWN_FLAGS = 8
+_LONG_PATH = re.compile(r"(?<![\w.])((?:-[IL])?)(?:/[^/\s:]+){3,}(?=(?:/[^/\s:]+){2})")
 
 
 def print_summary(run: Bisection, terminal: Terminal) -> None:
@@ -19,6 +24,54 @@ def print_summary(run: Bisection, terminal: Terminal) -> None:
         lines += [*_commits(run, run.conclusion), *_evidence(run), *_notes(run, run.conclusion)]
     lines += ["", f"{count(run.build_count, 'build')}, {count(run.run_count, 'run')}"]
     terminal.say("\n".join([*lines, f"report: {run.directory / 'index.html'}"]))
+
+
+def print_explanation(run: Bisection, terminal: Terminal) -> None:
+    if (explanation := run.explanation) is None:
+        return
+    for account in explanation.accounts:
+        if about_the_build := list(_build_changes(account)):
+            terminal.say("\n".join(["", *about_the_build]))
+        terminal.console.print(printable(f"\nlines: {account.headline}"), style="bold")
+        terminal.say("\n".join([*_guilty_lines(account), account.proof]).rstrip())
+    lines = [*filter(None, [explanation.stopped])]
+    if explanation.fix:
+        lines += [f"{run.directory / explanation.fix.file} {explanation.fix_verdict}"]
+    cost = [
+        count(len(explanation.parts), "trial"),
+        count(explanation.build_count, "build"),
+        count(explanation.run_count, "run"),
+        *([duration(explanation.ended.seconds)] if explanation.ended else []),
+    ]
+    terminal.say("\n".join([*lines, "", ", ".join(cost)]))
+
+
+def _guilty_lines(account: Account) -> Iterator[str]:
+    for number, group in enumerate(account.groups, start=1):
+        if len(account.groups) > 1:
+            yield f"cause {number}:"
+        rows = list(as_diff(group))
+        for mark, text in rows[:_SHOWN_LINES]:
+            yield f"    {mark} {text}" if mark in ("+", "-") else f"  {text}"
+        if len(rows) > _SHOWN_LINES:
+            yield "  and more, in the report"
+
+
+def _build_changes(account: Account) -> Iterator[str]:
+    if account.warning:
+        yield f"warning: {account.warning}"
+    if account.build_summary:
+        yield f"build: {account.build_summary}"
+    for table in account.tables(_SHOWN_FLAGS):
+        yield f"  {table.title}:"
+        for name, *values in table.rows[:_SHOWN_ROWS]:
+            yield f"    {name}"
+            named = zip(
+                table.columns[1:], (_LONG_PATH.sub(r"\1...", it) for it in values), strict=True
+            )
+            yield from (f"      {column}: {value}" for column, value in named if value)
+        if len(table.rows) > _SHOWN_ROWS:
+            yield f"    and {len(table.rows) - _SHOWN_ROWS} more, in the report"
 
 
 def _commits(run: Bisection, conclusion: Conclusion) -> Iterator[str]:

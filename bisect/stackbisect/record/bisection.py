@@ -30,3 +30,11 @@ class BisectionConcluded:
 
     conclusion: Conclusion
     commits: tuple[CommitInfo, ...]
+
+
+@dataclass(frozen=True)
+class ReproducerWritten:
+    """Paths from the run directory."""
+
+    folder: str
+    files: tuple[str, ...]

@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stackbisect.observation import Verdict
-from stackbisect.record.bisection import BisectionConcluded, BisectionPlanned, ProbeChosen
+from stackbisect.record.bisection import (
+    BisectionConcluded,
+    BisectionPlanned,
+    ProbeChosen,
+    ReproducerWritten,
+)
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.events import (
     AppliedFixup,
@@ -17,6 +22,7 @@ from stackbisect.record.events import (
     RunStopped,
     TrialRan,
 )
+from stackbisect.report.explanation import Explanation, read_explanation
 from stackbisect.search.model import Conclusion, Find, Outcome
 from stackbisect.sources.repository import CommitInfo
 from stackbisect.wording import count
@@ -26,7 +32,8 @@ _MISSING = re.compile(r"No such file|not found|can't open|cannot open|no makefil
 
 @dataclass(frozen=True)
 class Bisection:
-    """`conclusion` is None for a run that stopped early."""
+    """`conclusion` is None for a run that stopped early. `builds` and `trials` are those that
+    led to it; the counts take in the explanation's too."""
 
     directory: Path
     started: RunStarted
@@ -38,6 +45,8 @@ class Bisection:
     conclusion: Conclusion | None
     commits: dict[str, CommitInfo]
     stopped: str
+    explanation: Explanation | None = None
+    reproducer: ReproducerWritten | None = None
 
     @property
     def outcome(self) -> Outcome:
@@ -56,11 +65,13 @@ class Bisection:
 
     @property
     def build_count(self) -> int:
-        return sum(build.compiled for build in self.builds)
+        later = self.explanation.build_count if self.explanation else 0
+        return sum(build.compiled for build in self.builds) + later
 
     @property
     def run_count(self) -> int:
-        return sum(trial.ran for trial in self.trials)
+        later = self.explanation.run_count if self.explanation else 0
+        return sum(trial.ran for trial in self.trials) + later
 
     @property
     def command(self) -> str:
@@ -162,15 +173,21 @@ def percent(confidence: float) -> str:
 def read_bisection(run: RunDirectory) -> Bisection:
     journal = run.journal
     concluded = next(iter(journal.read(BisectionConcluded)), None)
+    plan = next(iter(journal.read(BisectionPlanned)), None)
+    commits = {info.commit: info for info in concluded.commits} if concluded else {}
+    explanation = read_explanation(journal, commits, plan is not None and plan.find is Find.FIX)
+    later = explanation.started if explanation else None
     return Bisection(
         run.path,
         journal.read(RunStarted)[0],
-        next(iter(journal.read(BisectionPlanned)), None),
+        plan,
         next(iter(journal.read(EnvironmentReady)), None),
         next(iter(journal.read(ProbeChosen)), None),
-        tuple(journal.read(BuildEnded)),
-        tuple(journal.read(TrialRan)),
+        tuple(journal.read(BuildEnded)[: later.builds_before if later else None]),
+        tuple(journal.read(TrialRan)[: later.trials_before if later else None]),
         concluded.conclusion if concluded else None,
-        {info.commit: info for info in concluded.commits} if concluded else {},
+        commits,
         " ".join(stop.reason for stop in journal.read(RunStopped)),
+        explanation,
+        next(iter(journal.read(ReproducerWritten)), None),
     )

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from stackbisect.cache import write_atomically
 from stackbisect.record.directory import RunDirectory
 from stackbisect.report.bisection import Bisection, percent, read_bisection
+from stackbisect.report.explanation import Account, Explanation, as_diff
 from stackbisect.report.html import render
 from stackbisect.search.model import Conclusion, MetricChange, Outcome
 
@@ -14,7 +15,7 @@ from stackbisect.search.model import Conclusion, MetricChange, Outcome
 def write_bisection_files(run: RunDirectory) -> None:
     bisection = read_bisection(run)
     write_atomically(run.path / "result.json", json.dumps(_result(bisection), indent=2) + "\n")
-    page = render("bisection.html.j2", run=bisection, percent=percent)
+    page = render("bisection.html.j2", run=bisection, percent=percent, as_diff=as_diff)
     write_atomically(run.path / "index.html", page)
 
 
@@ -30,7 +31,7 @@ def _result(run: Bisection) -> dict[str, object]:
         "outcome": run.outcome,
         "culprits": culprits,
         "candidates": conclusion.candidates or [it.commit for it in conclusion.culprits],
-        "lines": [],
+        "lines": [asdict(line) for line in run.explanation.lines] if run.explanation else [],
         "builds": run.build_count,
         "runs": run.run_count,
         "finished": run.conclusion is not None,
@@ -45,6 +46,37 @@ def _result(run: Bisection) -> dict[str, object]:
         "adjacent_failures": [asdict(failure) for failure in conclusion.adjacent_failures],
         "change": _change(conclusion.change) if conclusion.change else None,
         "fixups": [{**asdict(fixup), "revisions": labels} for fixup, labels in run.fixups.items()],
+        "explanation": _explanation(run.explanation) if run.explanation else None,
+        "reproducer": run.reproducer.folder if run.reproducer else None,
+    }
+
+
+def _explanation(explanation: Explanation) -> dict[str, object]:
+    return {
+        "culprits": [_account(account) for account in explanation.accounts],
+        "fix": asdict(explanation.fix) if explanation.fix else None,
+        "stopped": explanation.stopped,
+        "trials": len(explanation.parts),
+        "builds": explanation.build_count,
+        "runs": explanation.run_count,
+        "seconds": round(explanation.ended.seconds, 1) if explanation.ended else None,
+    }
+
+
+def _account(account: Account) -> dict[str, object]:
+    found = account.narrowed
+    return {
+        "commit": found.culprit,
+        "parent": found.parent,
+        "changed": {"files": found.whole.file_count, "lines": found.whole.count},
+        "line_count": sum(group.count for group in account.groups),
+        "minimal": found.minimal,
+        "confirmed": found.confirmed,
+        "cure": [asdict(line) for line in found.cure.listed],
+        "alone": found.alone,
+        "causes": [[asdict(line) for line in cause.listed] for cause in found.causes],
+        "proof": account.proof,
+        "build": asdict(account.built) if account.built else None,
     }
 
 

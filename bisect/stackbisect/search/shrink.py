@@ -113,8 +113,10 @@ class _Shrinker(Generic[Change]):
                 return frozenset(gap)
 
     def _worth_splitting(self, gap: Sequence[Change], free: Sequence[Change]) -> list[Change]:
+        """A part waits for its siblings, whose trials are likelier to teach than its own parts'."""
         least = _SHARE_WORTH_SPLITTING * sum(self._weights[it] for it in free)
-        held = set(gap).difference(free)
+        unfinished = {self._places[it][:-1] for it in free} - {()}
+        held = {it for it in set(gap).difference(free) if self._places[it][:-1] not in unfinished}
         return [
             it
             for it in gap

@@ -37,7 +37,10 @@ class ReleaseOrigin:
         if name is None:
             final = [it for it in self._releases.values() if not it.version.is_prerelease]
             return self._commit((final or list(self._releases.values()))[-1])
+        before = {f"{later.tag}^": it for it, later in pairwise(self._releases.values())}
         for tag in spellings(name):
+            if tag in before:
+                return self._commit(before[tag])
             if tag in self._releases:
                 return self._commit(self._releases[tag])
         hint = "Commits and branches need the git repository (--repo)."

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,18 +67,19 @@ class Repository:
     path: Path
 
     def git(self, *arguments: str, stdin: IO[bytes] | None = None, **variables: str) -> str:
-        status, output, errors = self._execute(arguments, stdin, variables)
-        if status != 0:
-            raise InfraError(
-                redact(f"git {arguments[0]} failed in {self.path}: {errors or status}"),
-                "Check that the disk has room and that the repository is whole.",
-            )
-        return output
+        return self._checked(arguments, stdin, variables).removesuffix("\n")
+
+    def exchange(self, *arguments: str, feed: bytes = b"", **variables: str) -> bytes:
+        """As `git`, for contents, in which every byte counts."""
+        with tempfile.TemporaryFile() as stdin:
+            stdin.write(feed)
+            stdin.seek(0)
+            return os.fsencode(self._checked(arguments, stdin, variables))
 
     def ask(self, *arguments: str) -> str | None:
         """The output, or None when git says no."""
         status, output, _ = self._execute(arguments, None, {})
-        return output if status == 0 else None
+        return output.removesuffix("\n") if status == 0 else None
 
     def objection(self, *arguments: str) -> str | None:
         """What git says when it fails, or None when it does not."""
@@ -109,6 +111,17 @@ class Repository:
             author = date = ""
         return CommitInfo(commit, self.label(commit), subject, author, date, tuple(parents.split()))
 
+    def _checked(
+        self, arguments: tuple[str, ...], stdin: IO[bytes] | None, variables: dict[str, str]
+    ) -> str:
+        status, output, errors = self._execute(arguments, stdin, variables)
+        if status != 0:
+            raise InfraError(
+                redact(f"git {arguments[0]} failed in {self.path}: {errors or status}"),
+                "Check that the disk has room and that the repository is whole.",
+            )
+        return output
+
     def _execute(
         self, arguments: tuple[str, ...], stdin: IO[bytes] | None, variables: dict[str, str]
     ) -> tuple[int, str, str]:
@@ -121,6 +134,7 @@ class Repository:
             env=GIT_VARIABLES | variables,
             with_extended_output=True,
             with_exceptions=False,
+            strip_newline_in_stdout=False,
             kill_after_timeout=_TIMEOUT_SECONDS,
         )
         return status, output, errors.strip()

@@ -39,6 +39,14 @@ class Source:
 
     def resolve(self, name: str | None) -> str:
         """The commit that a name means. None is the newest release, or the repository's HEAD."""
+        if name and name.endswith("^") and (child := name[:-1]):
+            self.resolve(child)  # If that is the one unknown, its error says so.
+            try:
+                return self.origin.resolve(name)
+            except UsageError:
+                cause = f"{child} has no parent in {self.description}."
+                remedy = "Name a later revision; a shallow clone needs `git fetch --unshallow`."
+                raise UsageError(cause, remedy) from None
         return self.origin.resolve(name)
 
     def label(self, commit: str) -> str:

@@ -1,0 +1,28 @@
+"""`stackbisect explain COMMIT`: a bisection of one commit, which proves it and finds its lines."""
+
+import argparse
+
+from stackbisect.cli import bisect, follow_up, options
+from stackbisect.cli.terminal import Terminal
+from stackbisect.errors import ExitCode, UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("commit", metavar="COMMIT", help="it fails, and its first parent passes")
+    parser.add_argument("--cell", metavar="ID", help="a cell of the matrix (default: its first)")
+    bisect._add_check_flags(parser)
+    bisect._add_search_flags(parser)
+    follow_up.add_budget_flags(parser.add_argument_group("the search for the lines").add_argument)
+    options.add_project_flags(parser)
+    options.add_runtime_flags(parser)
+    options.add_run_flags(parser)
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
+    if not args.commit.strip():
+        raise UsageError("COMMIT is empty.", "Name a commit, tag or release.")
+    whole = argparse.ArgumentParser()
+    bisect.add_arguments(whole)
+    # Parsing into the namespace adds the defaults of the flags that this command lacks.
+    whole.parse_args(["--first-parent", "--", f"{args.commit}^", args.commit], args)
+    return bisect.run(args, terminal)

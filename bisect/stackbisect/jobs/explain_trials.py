@@ -1,0 +1,113 @@
+"""Runs the trials of an explanation, within its budget."""
+
+import math
+import time
+from dataclasses import dataclass
+
+from stackbisect.builds.builders import InPlaceBuilder
+from stackbisect.jobs.finding import Finding
+from stackbisect.record.events import BuildEnded, TrialRan
+from stackbisect.record.explanation import PartTried
+from stackbisect.search.evidence import find_target
+from stackbisect.search.model import Status, Trial
+from stackbisect.search.shrink import BudgetSpentError
+from stackbisect.search.shrink_judges import FailureJudge, Judge, MetricJudge
+from stackbisect.wording import count, duration
+
+_KEPT_CHECKOUTS = 4
+_BUILD_TRIES_WHEN_SOUGHT = 2  # Builds can be flaky too.
+
+
+@dataclass(frozen=True)
+class Budget:
+    """No new part of a diff is tried after this. Confirming the answer goes on."""
+
+    trials: int = 100
+    seconds: float = 900
+
+
+class PartTrials:
+    def __init__(self, finding: Finding, budget: Budget) -> None:
+        self._finding, self._budget = finding, budget
+        self._started = time.monotonic()
+        ran = finding.run.journal.read(TrialRan)
+        self.earlier = [it for it in ran if it.probe == finding.ends.probe.name]
+        self._meant = [finding.trials.meaning(it) for it in self.earlier]
+        failing_end = [it for it in self._meant if it.commit == finding.ends.failing.commit]
+        self._target = find_target(failing_end, finding.options.any_failure)
+        self._runs = len(self.earlier)
+        self._descriptions: dict[str, str] = {}
+        self._checkouts: list[str] = []
+        self.last: dict[str, TrialRan] = {}
+        self.stopped = ""
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def judge(self, failing: str, passing: str) -> Judge:
+        finding, sides = self._finding, (failing, passing)
+        if finding.trials.timed or self._target is None:
+            return MetricJudge(self._run, *sides, self._meant, finding.options)
+        steady = finding.ends.probe.traits.static
+        return FailureJudge(self._run, *sides, self._meant, self._target, finding.options, steady)
+
+    def admit(self, commit: str, description: str, owed: bool = False) -> None:
+        """Before a commit's first run. One that is `owed` to the answer is beyond the budget."""
+        if commit in self._descriptions:
+            return
+        if not owed and len(self._descriptions) >= self._budget.trials:
+            self._stop(f"{count(self._budget.trials, 'trial')} (--explain-trials)")
+        if not owed and self.seconds >= self._budget.seconds:
+            self._stop(f"{duration(self._budget.seconds)} (--explain-time)")
+        self._keep_to_the_runs_limits()
+        self._descriptions[commit] = description
+        self._finding.run.journal.append(PartTried(commit, description))
+
+    def lost_a_patch(self, commit: str, failing: str, passing: str) -> bool:
+        """Whether a carried fix that both sides took does not fit this commit."""
+        patches = {patch.name for patch in self._finding.setup.patches}
+        builds = self._finding.run.journal.read(BuildEnded) if patches else []
+        taken = {it.commit: patches & {fixup.name for fixup in it.fixups} for it in builds}
+        both = taken.get(failing, set()) & taken.get(passing, set())
+        return not both <= taken.get(commit, both)
+
+    def _run(self, commit: str) -> Trial:
+        self._keep_to_the_runs_limits()
+        finding = self._finding
+        sought = self._target is not None and self._target.status is Status.BUILD_FAILED
+        tries = _BUILD_TRIES_WHEN_SOUGHT if sought else 1
+        (ran,) = finding.trials.run(finding.ends.probe, [commit], tries, quiet=True)
+        self._runs += 1
+        if commit in self._descriptions:
+            self._show(ran)
+            self._free_old_checkouts(commit)
+        self.last[commit] = ran
+        self._meant.append(meant := finding.trials.meaning(ran))
+        return meant
+
+    def _show(self, ran: TrialRan) -> None:
+        """Repeats are shown only where they differ."""
+        seen, before = ran.observation, self.last.get(ran.commit)
+        if before is None or before.observation.verdict is not seen.verdict:
+            line = f"  {self._descriptions[ran.commit]}: {seen.verdict}: {seen.summary}"
+            self._finding.setup.progress.say(line)
+
+    def _free_old_checkouts(self, commit: str) -> None:
+        """A hundred builds in place would fill the disk, and few are run again."""
+        bench = self._finding.trials.bench
+        self._checkouts = [*(it for it in self._checkouts if it != commit), commit]
+        if isinstance(bench.builder, InPlaceBuilder) and len(self._checkouts) > _KEPT_CHECKOUTS:
+            bench.forget(oldest := self._checkouts.pop(0))
+            bench.builder.discard(oldest)
+
+    def _keep_to_the_runs_limits(self) -> None:
+        options, setup = self._finding.options, self._finding.setup
+        if options.max_runs is not None and self._runs >= options.max_runs:
+            self._stop(f"{count(options.max_runs, 'run')} (--max-runs)")
+        if time.monotonic() - setup.started >= (seconds := options.max_seconds or math.inf):
+            self._stop(f"{duration(seconds)} (--max-time)")
+
+    def _stop(self, budget: str) -> None:
+        self.stopped = f"The budget of {budget} is spent."
+        raise BudgetSpentError

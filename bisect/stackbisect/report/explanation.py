@@ -1,0 +1,247 @@
+"""What a journal tells of a culprit's lines and build, in the words of the terminal and page."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from stackbisect.observation import Table
+from stackbisect.record.events import BuildEnded, TrialRan
+from stackbisect.record.explanation import (
+    BuildsCompared,
+    ExplanationEnded,
+    ExplanationStarted,
+    FixChecked,
+    FlagChange,
+    Line,
+    Lines,
+    LinesNarrowed,
+    PartTried,
+)
+from stackbisect.record.journal import Journal
+from stackbisect.search.shrink_cause import Alone
+from stackbisect.sources.changes import EditKind
+from stackbisect.sources.repository import CommitInfo
+from stackbisect.wording import count
+
+_NAMED_SUBJECTS = 3
+
+
+@dataclass(frozen=True)
+class Account:
+    """Of one culprit."""
+
+    label: str
+    is_fix: bool
+    is_merge: bool
+    narrowed: LinesNarrowed
+    built: BuildsCompared | None
+
+    @property
+    def groups(self) -> tuple[Lines, ...]:
+        """The causes where they are known, and else what it takes to cure."""
+        return self.narrowed.causes or (self.narrowed.cure,)
+
+    @property
+    def lines(self) -> list[Line]:
+        return [line for group in self.groups for line in group.listed]
+
+    @property
+    def headline(self) -> str:
+        whole, found = self.narrowed.whole, sum(group.count for group in self.groups)
+        if not whole.count:
+            return f"{self.label} changes no file"
+        size = f"{count(whole.count, 'change')} in {count(whole.file_count, 'file')}"
+        so_far = "" if self.narrowed.minimal or not found else ", so far"
+        return f"{found or 'None'} of {self.label}'s {size}{so_far}"
+
+    @property
+    def proof(self) -> str:
+        return " ".join(self._sentences()) if self.narrowed.cure.count else ""
+
+    @property
+    def warning(self) -> str:
+        if not (self.built and self.built.unchanged):
+            return ""
+        return (
+            f"{self.label} leaves everything that is built unchanged. Either the check reads the "
+            "source itself, or it is flaky and the blame is wrong."
+        )
+
+    def tables(self, most_flags: int | None = None) -> list[Table]:
+        """What changed in the build."""
+        if (built := self.built) is None:
+            return []
+        before, after = self.narrowed.parent_label, self.label
+        flags = [
+            (_step(it), _some(it.added, most_flags), _some(it.removed, most_flags))
+            for it in built.flags
+        ]
+        libraries = [(it.file, _some(it.added), _some(it.removed)) for it in built.libraries]
+        tables = [
+            Table(
+                f"Kernels in {file}",
+                ("kernel", before, after),
+                tuple((it.kernel, it.before, it.after) for it in built.kernels if it.file == file),
+            )
+            for file in dict.fromkeys(it.file for it in built.kernels)
+        ]
+        tables += [
+            Table("Compiler and linker flags", ("step", "added", "removed"), tuple(flags)),
+            Table("Linked libraries", ("file", "added", "removed"), tuple(libraries)),
+        ]
+        return [table for table in tables if table.rows]
+
+    @property
+    def build_summary(self) -> str:
+        if self.built is None or self.built.unchanged:
+            return ""
+        built = self.built
+        named = _some(built.binaries or built.files, _NAMED_SUBJECTS, ", ")
+        among = ", among them" if built.binaries and built.binaries != built.files else ":"
+        verb = "differs" if built.file_count == 1 else "differ"
+        first = f"{count(built.file_count, 'built file')} {verb}{among} {named}."
+        same = built.binaries and not (built.notes or self.tables())
+        return " ".join(
+            [first, *built.notes, *["Flags, libraries and kernels do not."] * bool(same)]
+        )
+
+    def _sentences(self) -> Iterator[str]:
+        found, parent = self.narrowed, self.narrowed.parent_label
+        it = "it" if found.cure.count == 1 else "them"
+        if self.is_merge:
+            yield f"{self.label} is a merge, and is compared with its first parent, {parent}."
+        if found.cure.count == found.whole.count and not found.minimal:
+            yield "No part of the diff has been ruled out."
+            return
+        if self.is_fix:
+            yield f"{parent} passes with only {it} applied."
+        elif sum(cause.count for cause in found.causes) in (0, found.cure.count):
+            yield f"{self.label} passes without {it}."
+        else:
+            yield f"{self.label} passes without {_some_lines(found.cure)}."
+        if not found.confirmed:
+            yield "That has not been confirmed by repeats."
+        elif not found.minimal:
+            yield "Fewer may be enough."
+        yield from self._about_causes(parent, it)
+
+    def _about_causes(self, parent: str, it: str) -> Iterator[str]:
+        found = self.narrowed
+        if len(found.causes) > 1:
+            yield f"There are {len(found.causes)} causes: {parent} fails with any one of them."
+        elif found.causes and found.causes[0].count > 1:
+            yield f"{parent} fails with only these applied, and not if any one is left out."
+        elif found.causes or found.alone is Alone.FAIL:
+            yield f"{parent} fails with only {'this' if found.causes else it} applied."
+        elif found.alone is Alone.PASS:
+            yield (
+                f"{parent} passes with only {it} applied, so the failure also takes other parts "
+                "of the commit, which were not narrowed down."
+            )
+        elif found.alone is Alone.TEACH_NOTHING:
+            yield f"{parent} cannot be tested with only {it} applied."
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`ended` is None while it runs, and after a kill. `parts` describes each trial commit."""
+
+    started: ExplanationStarted
+    accounts: tuple[Account, ...]
+    parts: dict[str, str]
+    builds: tuple[BuildEnded, ...]
+    trials: tuple[TrialRan, ...]
+    fix: FixChecked | None
+    ended: ExplanationEnded | None
+
+    @property
+    def lines(self) -> list[Line]:
+        return [line for account in self.accounts for line in account.lines]
+
+    @property
+    def build_count(self) -> int:
+        return sum(build.compiled for build in self.builds)
+
+    @property
+    def run_count(self) -> int:
+        return sum(trial.ran for trial in self.trials)
+
+    @property
+    def runs_by_commit(self) -> list[list[TrialRan]]:
+        """The runs of each trial commit."""
+        runs = ([it for it in self.trials if it.commit == commit] for commit in self.parts)
+        return [it for it in runs if it]
+
+    @property
+    def stopped(self) -> str:
+        return self.ended.stopped if self.ended else "The search for the lines has not finished."
+
+    @property
+    def fix_verdict(self) -> str:
+        """A sentence whose subject is the patch, without that subject."""
+        if (fix := self.fix) is None:
+            return ""
+        if not fix.applies:
+            return f"does not apply at {fix.end}. It is written for where the lines were found."
+        if fix.passes:
+            return f"applies at {fix.end}, which then passes."
+        seen = f": {fix.seen.rstrip('.')}" if fix.seen else ""
+        if fix.passes is None:
+            return f"applies at {fix.end}, but whether that then passes is not known{seen}."
+        return f"applies at {fix.end}, but that still does not pass{seen}."
+
+
+def as_diff(lines: Lines) -> Iterator[tuple[str, str]]:
+    """Each row's mark and text. The mark is "@" for a place, "-" or "+" for a line, or empty."""
+    follows: tuple[str, bool, int | None] | None = None
+    for line in lines.listed:
+        removed = line.change is EditKind.REMOVED
+        if line.line is None:
+            yield "@", f"{line.path}: {line.text}"
+            continue
+        if follows != (line.path, removed, line.line):
+            yield "@", f"{line.path}:{line.line}"
+        if line.was is not None:
+            yield "-", line.was
+        yield "-" if removed else "+", line.text
+        follows = (line.path, removed, line.line + 1)
+    if lines.count > len(lines.listed):
+        yield "", f"and {lines.count - len(lines.listed)} more"
+
+
+def read_explanation(
+    journal: Journal, commits: Mapping[str, CommitInfo], is_fix: bool
+) -> Explanation | None:
+    if not (started := journal.read(ExplanationStarted)):
+        return None
+    built = {it.culprit: it for it in journal.read(BuildsCompared)}
+    latest = {it.culprit: it for it in journal.read(LinesNarrowed)}
+    return Explanation(
+        started[0],
+        tuple(
+            Account(info.label, is_fix, len(info.parents) > 1, latest[commit], built.get(commit))
+            for commit, info in commits.items()
+            if commit in latest
+        ),
+        {it.commit: it.description for it in journal.read(PartTried)},
+        tuple(journal.read(BuildEnded)[started[0].builds_before :]),
+        tuple(journal.read(TrialRan)[started[0].trials_before :]),
+        next(reversed(journal.read(FixChecked)), None),
+        next(iter(journal.read(ExplanationEnded)), None),
+    )
+
+
+def _step(change: FlagChange) -> str:
+    subjects = "" if change.step.endswith(change.subjects[0]) else change.subjects
+    name = f"{change.step} {_some(subjects, _NAMED_SUBJECTS, ', ')}".strip()
+    return {"before": f"{name} (no longer)", "after": f"{name} (new)"}.get(change.only, name)
+
+
+def _some(items: Sequence[str], most: int | None = None, between: str = " ") -> str:
+    shown = items[:most]
+    more = f" and {len(items) - len(shown)} more" if len(shown) < len(items) else ""
+    return between.join(shown) + more
+
+
+def _some_lines(lines: Lines) -> str:
+    places = [f"{it.path}:{it.line}" if it.line else it.path for it in lines.listed]
+    return _some(places, _NAMED_SUBJECTS, ", ")

@@ -1,0 +1,130 @@
+"""Cures and causes, with simulated checks that are flaky or noisy."""
+
+import random
+
+import pytest
+
+from stackbisect.search.evidence import Target
+from stackbisect.search.model import Options, Status, Trial
+from stackbisect.search.shrink import Answer
+from stackbisect.search.shrink_cause import Alone, Narrowing
+from stackbisect.search.shrink_judges import FailureJudge, MetricJudge, Side
+
+ALL = frozenset(range(52))
+
+
+def name(applied):
+    return " ".join(map(str, sorted(applied)))
+
+
+class Simulated:
+    """A commit is named by the changes that it has. `check` gives a trial's fields from those."""
+
+    def __init__(self, check, runs_of_each_side=6):
+        def run(commit):
+            return Trial(commit, *check(set(map(int, commit.split()))))
+
+        earlier = [run(side) for side in (name(ALL), "") for _ in range(runs_of_each_side)]
+        if earlier[0].metric is None:
+            earlier += [Trial(name(ALL), Status.FAILED)] * 2  # As the bisection saw it.
+            target = Target(Status.FAILED, "", recurred=True)
+            self.judge = FailureJudge(run, name(ALL), "", earlier, target, Options())
+        else:
+            self.judge = MetricJudge(run, name(ALL), "", earlier, Options())
+        self.answers, self.sure, self.corrections = {}, set(), 0
+
+    def ask(self, side, changes, applied, sure):
+        if set(changes) in (set(), ALL):
+            return Answer.YES if changes else Answer.NO
+        key = (side, name(applied))
+        if key not in self.sure:
+            answer = self.judge.is_on(*key, sure)
+            self.corrections += self.answers.get(key, answer) is not answer
+            self.answers[key] = answer
+            self.sure |= {key} if sure else set()
+        return self.answers[key]
+
+    def cures(self, changes, sure=False):
+        return self.ask(Side.PASSING, changes, ALL - set(changes), sure)
+
+    def causes(self, changes, sure=False):
+        return self.ask(Side.FAILING, changes, changes, sure)
+
+    def others(self, changes):
+        return sorted(ALL - set(changes))
+
+    def weight(self, change):
+        return 1
+
+    def split(self, change):
+        return ()
+
+
+def narrowed(check):
+    narrowing = Narrowing(Simulated(check))
+    narrowing.find_cure()
+    narrowing.find_causes()
+    return narrowing.result
+
+
+def fails_if(condition):
+    return lambda applied: (Status.FAILED if condition(applied) else Status.PASSED,)
+
+
+def causes(result):
+    return sorted(map(sorted, result.causes))
+
+
+def test_two_that_fail_only_together_are_one_cause_and_either_cures():
+    result = narrowed(fails_if(lambda applied: {9, 40} <= applied))
+    assert (result.cure, result.alone, causes(result)) == ((9,), Alone.PASS, [[9, 40]])
+
+
+def test_two_that_each_fail_are_two_causes_and_only_both_cure():
+    result = narrowed(fails_if(lambda applied: {9, 40} & applied))
+    assert (result.cure, causes(result)) == ((9, 40), [[9], [40]])
+
+
+def test_a_change_that_does_not_build_alone_is_a_cure_but_is_not_shown_to_be_a_cause():
+    def check(applied):
+        if 9 in applied and 40 not in applied:
+            return (Status.BUILD_FAILED,)
+        return fails_if(lambda it: 9 in it)(applied)
+
+    result = narrowed(check)
+    assert (result.cure, result.alone, result.causes) == ((9,), Alone.TEACH_NOTHING, ())
+
+
+def test_another_failure_is_neither_a_pass_nor_the_failure():
+    def check(applied):
+        if (3 in applied) != (50 in applied):
+            return (Status.FAILED, "another")
+        return fails_if(lambda it: 20 in it)(applied)
+
+    assert causes(narrowed(check)) == [[20]]
+
+
+@pytest.mark.parametrize(("rate", "background"), [(0.9, 0), (0.6, 0), (0.3, 0), (0.8, 0.02)])
+def test_a_flaky_check_seldom_misleads(rate, background):
+    wrong = 0
+    for seed in range(12):
+        draw = random.Random(seed)
+        guilty = draw.choice(sorted(ALL))
+
+        def fails(applied, guilty=guilty, draw=draw):
+            return draw.random() < (rate if guilty in applied else background)
+
+        wrong += causes(narrowed(fails_if(fails))) != [[guilty]]
+    assert wrong <= 1
+
+
+@pytest.mark.parametrize("costs", [{17: 0.3}, {17: -0.3}, {17: 0.2, 45: 0.2}, {17: 0.4, 45: 0.03}])
+def test_a_noisy_metric_is_traced_to_the_changes_that_matter(costs):
+    for seed in range(10):
+        draw = random.Random(seed)
+
+        def check(applied, draw=draw):
+            value = 1 + sum(costs.get(it, 0) for it in applied) + draw.gauss(0, 0.03)
+            return (Status.PASSED, "", value)
+
+        assert causes(narrowed(check)) == [[it for it, cost in costs.items() if abs(cost) > 0.1]]
