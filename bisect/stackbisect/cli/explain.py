@@ -1,17 +1,29 @@
 """`stackbisect explain COMMIT`: a bisection of one commit, which proves it and finds its lines."""
 
 import argparse
+from pathlib import Path
 
-from stackbisect.cli import bisect, follow_up, options
+from stackbisect.cli import bisect, follow_up, options, search_flags
 from stackbisect.cli.terminal import Terminal
 from stackbisect.errors import ExitCode, UsageError
+from stackbisect.search.model import Find
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("commit", metavar="COMMIT", help="it fails, and its first parent passes")
     parser.add_argument("--cell", metavar="ID", help="a cell of the matrix (default: its first)")
-    bisect._add_check_flags(parser)
-    bisect._add_search_flags(parser)
+    add = search_flags.add_check_flags(parser, "a probe that tells it from its parent").add_argument
+    add("--build", metavar="CMD", help="a shell command that builds the checkout")
+    add("--rebuild", action="store_true", help="repeat a --build that installs elsewhere")
+    add = search_flags.add_search_flags(parser).add_argument
+    add(
+        "--find",
+        choices=[find.value for find in Find],
+        default=Find.REGRESSION.value,
+        help="fix: COMMIT passes, its parent fails",
+    )
+    add("--pick", action="append", default=[], metavar="COMMIT", help="a fix to carry along")
+    add("--patch", action="append", default=[], type=Path, metavar="FILE", help="the same, a file")
     follow_up.add_budget_flags(parser.add_argument_group("the search for the lines").add_argument)
     options.add_project_flags(parser)
     options.add_runtime_flags(parser)

@@ -31,13 +31,13 @@ class WeighedDiff:
         return self._ranked(change.parts)
 
     def _ranked(self, changes: Sequence[Change]) -> list[Change]:
-        """Undoing a new file undoes its lines too, so the lines must have their turn before it."""
+        """Undoing a new file undoes its lines too, so the lines must have their turn before it.
+        Among equally suspect changes the large go first, which lets halves come out even."""
 
-        def rank(change: Change) -> tuple[bool, float]:
-            is_about_the_file = (
-                len(change.edits) < len(change.file.edits) and not change.edits[0].hunk
-            )
-            return is_about_the_file, -float(f"{self.weight(change) / len(change.edits):.6g}")
+        def rank(change: Change) -> tuple[bool, float, float]:
+            edits, weight = change.edits, self.weight(change)
+            is_about_the_file = len(edits) < len(change.file.edits) and not edits[0].hunk
+            return is_about_the_file, -_rounded(weight / len(edits)), -_rounded(weight)
 
         return sorted(changes, key=rank)
 
@@ -103,3 +103,7 @@ class CulpritDiff(WeighedDiff):
         copy = self.cured(())
         if self._ask(Side.FAILING, copy, "with nothing changed", sure=True) is not Answer.YES:
             raise NotInTheFilesError
+
+
+def _rounded(weight: float) -> float:
+    return float(f"{weight:.6g}")
