@@ -8,7 +8,8 @@ from tests.repositories import Repo
 from tests.web import serving
 
 # Each release has its source, what it requires, and its year. `sb-gauge` breaks at 1.3 and is
-# mended at 2.0. `sb-dial` breaks at 2.0, but only because that takes `sb-spring` 2.0.
+# mended at 2.0. `sb-dial` breaks at 2.0, but only because that takes `sb-spring` 2.0. The old
+# `sb-hand` no longer works.
 RELEASES = {
     "sb-gauge": {
         "1.0": ("ok = True", [], 2010),
@@ -24,6 +25,8 @@ RELEASES = {
         "2.0": ("from sb_spring import ok", ["sb-spring>=2"], 2012),
     },
     "sb-spring": {"1.0": ("ok = True", [], 2009), "2.0": ("ok = False", [], 2011)},
+    "sb-clock": {"1.0": ("", [], 2010), "2.0": ("import sb_hand", ["sb-hand"], 2012)},
+    "sb-hand": {"1.0": ("import what_is_no_more", [], 2009), "9.0": ("", [], 2020)},
     "sb-idle": {"1.0": ("", [], 2009), "2.0": ("", [], 2011)},
 }
 
@@ -91,5 +94,5 @@ def _wheel(directory, version, source, requires):
         archive.writestr(f"{module}.py", source)
         archive.writestr(f"{info}/METADATA", "\n".join(metadata))
         archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        archive.writestr(f"{info}/RECORD", "")
+        archive.writestr(f"{info}/RECORD", f"{module}.py,,\n")
     return file

@@ -62,6 +62,13 @@ def test_the_blame_passes_to_a_dependency_that_suffices_alone(axis):
     assert [it["name"] for it in ran.result["companions_to_blame"]] == ["sb-spring"]
 
 
+def test_a_dependency_is_todays_where_the_one_of_its_time_no_longer_works(axis):
+    ran = axis("sb-clock", "1.0", "2.0", check="import sb_clock\n", cell=())
+    assert (ran.code, ran.result["outcome"]) == (4, "not-reproduced")
+    assert [it["new"] for it in ran.result["dragged"]["sb-clock 2.0"]] == ["9.0"]
+    assert "add --rebuild" in ran.text
+
+
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [

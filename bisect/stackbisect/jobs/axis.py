@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from stackbisect.jobs.axis_places import Placing
 from stackbisect.jobs.axis_plan import Axis
 from stackbisect.jobs.bisect_ends import Ends, check_ends
 from stackbisect.jobs.experiment import Experiment, Judge, Method, open_experiment
 from stackbisect.jobs.narrowing import Narrowing, taken_by
+from stackbisect.jobs.no_project import describe_fixed
 from stackbisect.jobs.setup import Setup, recorded_run
 from stackbisect.jobs.variants import Variant
 from stackbisect.probes.base import Probe
@@ -79,7 +81,7 @@ def _announce(setup: Setup, request: AxisRequest, run: RunDirectory) -> None:
         BisectionPlanned(project, setup.source.description, find, old, new, len(versions) - 1)
     )
     aside = f" ({axis.passed_over})" if axis.passed_over else ""
-    setup.progress.say(f"fixed: {project} {revision}, from {setup.source.description}")
+    setup.progress.say(f"fixed: {describe_fixed(setup, request.commit)}")
     setup.progress.say(f"range: {old.label} to {new.label}, {count(len(versions) - 1, 'release')}")
     setup.progress.say(f"cell: {axis.cell.id}, with the {axis.runtime.name} runtime{aside}")
 
@@ -89,18 +91,15 @@ def _add_releases(experiment: Experiment, request: AxisRequest) -> None:
     axis, bench = request.axis, experiment.bench
     oldest = axis.label(axis.releases[0])
 
-    def place(release: Release, dated: bool) -> Place:
+    def place(release: Release) -> Place:
         start = bench.place(oldest) if axis.label(release) != oldest else None
         log = experiment.run.new_log("resolve", axis.label(release))
         anchor = start.lock if start and start.lock else axis.lock
-        return axis.place_at(experiment.setup, release, anchor, dated, log)
+        return Placing(experiment.setup, axis, release, log).near(anchor)
 
     for release in axis.releases:
-        ways = [
-            partial(place, release, it) for it in dict.fromkeys([bool(release.published), False])
-        ]
         name = f"{axis.cell.id}+{axis.package.name}={release.version}"
-        bench.add(Variant(axis.label(release), name, request.commit, ways))
+        bench.add(Variant(axis.label(release), name, request.commit, partial(place, release)))
 
 
 def _try_companions(

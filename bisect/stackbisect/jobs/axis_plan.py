@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
@@ -19,10 +18,9 @@ from stackbisect.jobs.setup import Setup
 from stackbisect.jobs.stack import cell_with_packages
 from stackbisect.runtimes.base import Runtime
 from stackbisect.runtimes.catalog import Release, conda_releases, pypi_releases
-from stackbisect.runtimes.differences import Difference, Kind, Place, conda_packages
-from stackbisect.runtimes.lock import Lock, by_name, conda_name, package_name
-from stackbisect.runtimes.nearby import pinning_conda, pinning_pypi, resolve_near
-from stackbisect.runtimes.resolve import Wanted, resolve
+from stackbisect.runtimes.differences import Difference, Kind, conda_packages
+from stackbisect.runtimes.lock import Lock, conda_name, package_name
+from stackbisect.runtimes.resolve import resolve
 from stackbisect.runtimes.table import choose_runtime
 
 _NAME = re.compile(r"(?:(pypi|conda):)?([A-Za-z0-9_][A-Za-z0-9._-]*)")
@@ -33,7 +31,6 @@ _KINDS = {
     "cuda": Kind.SETTING,
     "gcc": Kind.SETTING,
 }
-_SOON_AFTER = timedelta(days=7)  # A release's dependencies may be uploaded after it.
 
 
 @dataclass(frozen=True)
@@ -73,42 +70,19 @@ class Axis:
         added = cell.packages
         if self.package.kind is Kind.PYPI:
             others = [spec for spec in added.pip if package_name(spec) != name]
-            added = replace(added, pip=(*others, self._pin(release)))
-        elif "python" in self._layers():
+            added = replace(added, pip=(*others, self.pin(release)))
+        elif "python" in self.layers():
             others = [spec for spec in added.conda if conda_name(spec) != name]
-            added = replace(added, conda=(*others, self._pin(release)))
+            added = replace(added, conda=(*others, self.pin(release)))
         return replace(cell, packages=added)
 
-    def place_at(
-        self, setup: Setup, release: Release, anchor: Lock, dated: bool, log: Path
-    ) -> Place:
-        """All that can stay as it is in `anchor` does."""
-        before = release.published + _SOON_AFTER if dated and release.published else None
-
-        def solve(wanted: Wanted, log: Path) -> Lock:
-            if self.package.kind is Kind.PYPI:
-                wanted = pinning_pypi(wanted, self._pin(release))
-            elif not self.package.is_setting:
-                wanted = pinning_conda(wanted, self._pin(release), self._layers())
-            pins = by_name(self.spare) | anchor.pins
-            return resolve_near(wanted, replace(anchor, pip=tuple(pins.values())), log, before)
-
-        cell = self.cell_at(release)
-        whole = cell_with_packages(setup.project, cell)
-        choose_runtime((self.runtime,), whole)
-        lock = replace(self.runtime.plan(whole, log, solve), nccl_commit=anchor.nccl_commit)
-        if anchor.base_digest and (cell.base, cell.gcc) == (self.cell.base, self.cell.gcc):
-            system = {"base_image": anchor.base_image, "base_digest": anchor.base_digest}
-            lock = lock.altered(apt=anchor.apt, **system)
-        return Place(cell, lock)
-
-    def _pin(self, release: Release) -> str:
+    def pin(self, release: Release) -> str:
         name = self.package.name
         asked = [spec for spec in self.cell.packages.pip if package_name(spec) == name]
         extras = re.search(r"\[.*?\]", "".join(asked)) if self.package.kind is Kind.PYPI else None
         return f"{name}{extras[0] if extras else ''}=={release.version}"
 
-    def _layers(self) -> list[str]:
+    def layers(self) -> list[str]:
         held = (it for it in self.lock.conda if self.package.name in conda_packages(self.lock, it))
         return list(held) or ["python"]
 

@@ -71,7 +71,7 @@ class Experiment:
                 label = f"{label} ({len(self.bench.variants) + 1})"
             self._labels[key] = label
             name = f"{place.cell.id}+{key[:6]}"
-            self.bench.add(Variant(label, name, commit, [lambda: place]))
+            self.bench.add(Variant(label, name, commit, lambda: place))
         return self._labels[key]
 
     def once(self, probe: Probe, label: str) -> TrialRan:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from stackbisect.cache import cache_directory, fill_once
 from stackbisect.config.project import Project
+from stackbisect.jobs.setup import Setup
 from stackbisect.sources.repository import Repository
 
 ABSENT = "none"
@@ -18,6 +19,14 @@ def without_build(project: Project, keep_packages: bool) -> Project:
         probes=project.probes,
         packages=project.packages if keep_packages else (),
     )
+
+
+def describe_fixed(setup: Setup, commit: str) -> str:
+    """What is built in every environment."""
+    label = setup.source.label(commit)
+    if label == ABSENT and not setup.project.build:
+        return "no project"
+    return f"{setup.project.name} {label}, from {setup.source.description}"
 
 
 def _empty_repository(path: Path) -> None:

@@ -32,13 +32,12 @@ _LONGEST_EXCUSE = 400
 
 @dataclass(frozen=True)
 class Variant:
-    """`cell` is the ID that it goes by. The first of `ways` that can be installed is used; each
-    may raise UsageError."""
+    """`cell` is the ID that it goes by. `resolve` raises UsageError if no packages fit."""
 
     label: str
     cell: str
     commit: str
-    ways: Sequence[Callable[[], Place]]
+    resolve: Callable[[], Place]
 
 
 @dataclass(frozen=True)
@@ -145,26 +144,26 @@ class VariantBench:
             if label not in self._made:
                 variant = self.variants[label]
                 self._run.journal.append(VariantNamed(label, variant.cell))
-                self._made[label] = self._first_that_installs(variant)
+                self._made[label] = self._try_to_install(variant)
             return self._made[label]
 
-    def _first_that_installs(self, variant: Variant) -> _Made | Observation:
-        excuses = []
-        for way in variant.ways:
-            try:
-                return self._install(variant, way)
-            except UsageError as error:
-                excuses.append(" ".join(error.cause.split()).rstrip(".")[:_LONGEST_EXCUSE])
-            except FixedPartError as error:
-                return replace(error.failure, summary=error.cause)
-            except InfraError as error:
-                return Observation(Verdict.INFRA, str(error))
-        return Observation(Verdict.NOT_RUN, f"it cannot be installed: {excuses[0]}")
+    def _try_to_install(self, variant: Variant) -> _Made | Observation:
+        try:
+            return self._install(variant)
+        except UsageError as error:
+            excuse = " ".join(error.cause.split()).partition(" hint:")[0].rstrip(".")
+            return Observation(
+                Verdict.NOT_RUN, f"it cannot be installed: {excuse[:_LONGEST_EXCUSE]}"
+            )
+        except FixedPartError as error:
+            return replace(error.failure, summary=error.cause)
+        except InfraError as error:
+            return Observation(Verdict.INFRA, str(error))
 
-    def _install(self, variant: Variant, way: Callable[[], Place]) -> _Made:
+    def _install(self, variant: Variant) -> _Made:
         started = time.monotonic()
         with self._setup.progress.activity(f"resolving the packages of {variant.label}"):
-            place = way()
+            place = variant.resolve()
             place = replace(place, cell=replace(place.cell, id=variant.cell))
             bare = self._bare(place, variant.commit)
         bench = self._workbench(place, bare)

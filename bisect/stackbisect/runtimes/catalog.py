@@ -53,7 +53,7 @@ def parse_releases(page: str) -> list[Release]:
     """From a page of the simple index, in JSON or in HTML. Not every mirror has dates."""
     files: dict[Version, list[tuple[datetime | None, bool]]] = {}
     for name, published, withdrawn in _files(page):
-        with suppress(ValueError):
+        with suppress(ValueError, TypeError):
             parse = parse_wheel_filename if name.endswith(".whl") else parse_sdist_filename
             time = datetime.fromisoformat(published) if published else None
             files.setdefault(parse(name)[1], []).append((time, withdrawn))
