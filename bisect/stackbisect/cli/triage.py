@@ -1,6 +1,7 @@
 """`stackbisect triage GREEN_RUN RED_RUN`. What no flag says is taken from the red run's command."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,13 +16,16 @@ from stackbisect.jobs.experiment import Method
 from stackbisect.jobs.triage import TriageRequest, triage
 from stackbisect.jobs.triage_runs import Night, Turn, find_turns, read_night
 from stackbisect.probes.base import Probe
+from stackbisect.probes.table import PROBES
 from stackbisect.record.directory import check_usable
+from stackbisect.redaction import redact
 from stackbisect.runtimes.differences import MASK, Difference, Kind, between
 
 # Not inherited: the runs' own cells and locks are used, and the check is the one that turned.
 _OF_ONE_RUN = {"revision", "cell", "probe", "matrix", "lock", "out", "list", "runtime"}
 _PATHS = ("project", "repo", "hold_repo", "script", "templates")
-_SHAPE_THE_CHECK = ("run", "script", "ranks", "timeout", "project", "hold")
+_SHAPE_THE_CHECK = ("run", "script", "ranks", "timeout", "project", "hold", "env", "launcher")
+_REDACTED = re.compile(rf"(://|=|/t/){re.escape(MASK)}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
-    if args.matrix or args.lock:
-        raise UsageError("The runs hold their cells and locks.", "Leave out --matrix and --lock.")
+    if args.lock:
+        raise UsageError("The runs hold their own locks.", "Leave out --lock.")
     green, red = read_night(args.green), read_night(args.red)
     if args.out:
         if any(it.resolve().is_relative_to(args.out.resolve()) for it in (args.green, args.red)):
@@ -51,7 +55,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     turn, *others = find_turns(green, red, args.cell, named)
     _inherit(args, red, turn)
     project = options.project_from(args)
-    probe = _probe(args, project, turn)
+    probe = _probe(args, project, red, turn)
     setup = options.setup_from(args, terminal, project)
     patterns = search_flags.patterns_from(args)
     request = TriageRequest(
@@ -84,11 +88,9 @@ def _inherit(args: argparse.Namespace, red: Night, turn: Turn) -> None:
     for name, value in _flags_of(red).items():
         if name in _OF_ONE_RUN or getattr(args, name, None) is not None:
             continue
-        if isinstance(value, str) and f"{MASK}@" in value:
+        if _REDACTED.search(_as_text(value)):
             flag = f"--{name.replace('_', '-')}"
-            raise UsageError(
-                f"{red.path} does not keep the credentials in {flag}.", f"Give {flag}."
-            )
+            raise UsageError(f"{red.path} does not keep the secret in {flag}.", f"Give {flag}.")
         if name in _PATHS and value and not is_url(str(value)):
             there = Path(red.started.directory, str(value))
             # Beside `--project horovod` there may well be a directory of that name.
@@ -101,16 +103,30 @@ def _inherit(args: argparse.Namespace, red: Night, turn: Turn) -> None:
     args.runtime = args.runtime or (None if made_by == "docker" else made_by)
 
 
-def _probe(args: argparse.Namespace, project: Project, turn: Turn) -> Probe:
+def _probe(args: argparse.Namespace, project: Project, red: Night, turn: Turn) -> Probe:
     name = turn.check.probe
     args.run, args.script = (getattr(args, it) if it == name else None for it in ("run", "script"))
     args.probe = [] if args.run or args.script else [name]
+    if args.probe and name not in PROBES and not name.startswith("speed/"):
+        args.matrix = args.matrix or str(Path(red.started.directory, red.result.plan.matrix))
     return chosen_probes(args, project)[0]
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_as_text, value))
+    if isinstance(value, dict):
+        return " ".join(f"{name}={it}" for name, it in value.items())
+    return str(value)
 
 
 def _changed_flags(green: Night, red: Night) -> tuple[Difference, ...]:
     old, new = (
-        {f"--{name}": str(it) for name, it in flags.items() if it and name in _SHAPE_THE_CHECK}
+        {
+            f"--{name}": redact(_as_text(it))
+            for name, it in flags.items()
+            if it and name in _SHAPE_THE_CHECK
+        }
         | {"stackbisect": night.started.version}
         for night, flags in ((green, _flags_of(green)), (red, _flags_of(red)))
     )

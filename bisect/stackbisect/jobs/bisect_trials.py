@@ -83,7 +83,7 @@ class TrialsOn(Generic[SomeBench]):
         quiet: bool = False,
     ) -> list[TrialRan]:
         """`along` are the probes that will be asked for next, which may share a launch."""
-        device = self._any_gpu if probe.traits.needs_checkout else self._device
+        device = self._any_gpu if probe.traits.one_gpu_is_enough else self._device
 
         def one(commit: str) -> TrialRan:
             trial = self.bench.trial(commit, probe, device, self._patterns.read, build_tries, along)

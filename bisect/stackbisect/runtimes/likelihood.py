@@ -18,7 +18,7 @@ _STEERS_THE_STACK = re.compile(
 )
 # These differ between any two hosts or jobs.
 _INCIDENTAL = re.compile(
-    r"host ?name|^(old)?pwd$|^home$|^user$|^logname$|^term$|^shlvl$|^ssh_|job_?id|uuid|^cores$"
+    r"^(host)?name$|^(old)?pwd$|^home$|^user$|^logname$|^term$|^shlvl$|^ssh_|job_?id|uuid|^cores$"
     r"|^tzdata$|^certifi$|^ca-certificates$",
     re.IGNORECASE,
 )
