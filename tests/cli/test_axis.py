@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.commands import stackbisect
+from tests.in_process import stackbisect
 from tests.packages import matrix_of, package_index, tiny_project
 
 GAUGE = "import sb_gauge\nassert sb_gauge.ok, 'the gauge is off'\n"
@@ -60,13 +60,6 @@ def test_the_blame_passes_to_a_dependency_that_suffices_alone(axis):
     ran = axis("sb-dial", "1.0", "2.0", check="import sb_dial\nassert sb_dial.ok\n", cell=())
     assert "sb-dial 2.0 is the culprit, through sb-spring 1.0 to 2.0" in ran.text
     assert [it["name"] for it in ran.result["companions_to_blame"]] == ["sb-spring"]
-
-
-def test_a_dependency_is_todays_where_the_one_of_its_time_no_longer_works(axis):
-    ran = axis("sb-clock", "1.0", "2.0", check="import sb_clock\n", cell=())
-    assert (ran.code, ran.result["outcome"]) == (4, "not-reproduced")
-    assert [it["new"] for it in ran.result["dragged"]["sb-clock 2.0"]] == ["9.0"]
-    assert "add --rebuild" in ran.text
 
 
 @pytest.mark.parametrize(

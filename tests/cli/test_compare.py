@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.commands import stackbisect
+from tests.in_process import stackbisect
 from tests.packages import matrix_of, package_index, tiny_project
 
 BOTH = "import os, sb_dial\nassert sb_dial.ok or 'STRICT' not in os.environ, 'too strict'\n"

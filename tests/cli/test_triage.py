@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.commands import stackbisect
+from tests.in_process import stackbisect
 from tests.packages import matrix_of, package_index, tiny_project
 
 GAUGE = "import sb_gauge\nassert sb_gauge.ok, 'the gauge is off'\n"

@@ -1,10 +1,11 @@
-"""Real releases of PyTorch Lightning under a real mpirun, with Horovod and without."""
+"""Real releases: of PyTorch Lightning under mpirun, with Horovod and without, and of Python."""
 
 import json
 
 import pytest
 
 from tests.commands import stackbisect
+from tests.packages import matrix_of, package_index, tiny_project
 
 pytestmark = pytest.mark.e2e
 
@@ -54,3 +55,26 @@ def test_triage_names_the_release_when_only_dependencies_moved(tmp_path):
     assert (ran.code, ran.result["blame"], versions(ran)) == (0, "environment", ["1.9.5"])
     assert [it["name"] for it in ran.result["needed"]] == ["pytorch-lightning"]
     assert ran.result["builds"] <= 1
+
+
+def test_the_python_that_removed_a_method_is_found(tmp_path):
+    check = [
+        "--run",
+        "python -c 'import threading; threading.Thread.isAlive'",
+        "--runtime",
+        "conda",
+    ]
+    flags = [*check, "--at", "none", *matrix_of(tmp_path / "matrix.toml", one=[])]
+    ran = stackbisect("bisect", "--axis", "python", "3.8", "3.11", *flags, out=tmp_path / "out")
+    assert (ran.code, versions(ran)) == (0, ["3.9"])
+
+
+def test_a_dependency_is_todays_where_the_one_of_its_time_no_longer_works(tmp_path):
+    _, flags = tiny_project(tmp_path, "import sb_clock\n")
+    flags += [*matrix_of(tmp_path / "matrix.toml", one=[]), "--run", "check", "--jobs", "2"]
+    with package_index(tmp_path / "index") as env:
+        ends = ["--axis", "sb-clock", "1.0", "2.0"]
+        ran = stackbisect("bisect", *ends, *flags, out=tmp_path / "out", env=env)
+    assert (ran.code, ran.result["outcome"]) == (4, "not-reproduced")
+    assert [it["new"] for it in ran.result["dragged"]["sb-clock 2.0"]] == ["9.0"]
+    assert "add --rebuild" in ran.text

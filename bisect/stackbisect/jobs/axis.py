@@ -135,7 +135,12 @@ def _try_companions(
         answer = Answer.UNKNOWN
     if answer is Answer.UNKNOWN:
         return CompanionsTried(companions)
-    to_blame = narrowing.smallest(apart)[0] if answer is Answer.YES else ()
+    if answer is Answer.NO:
+        return CompanionsTried(companions, tuple(apart))
+    to_blame = narrowing.smallest(apart)[0]
+    order = [pair[0], narrowing.label(to_blame)][:: -1 if find is Find.FIX else 1]
+    if not experiment.contrast(ends.probe, *order).culprits:
+        return CompanionsTried(companions)
     return CompanionsTried(companions, tuple(apart), to_blame)
 
 

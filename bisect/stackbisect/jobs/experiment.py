@@ -20,6 +20,7 @@ from stackbisect.jobs.stack import cell_with_packages
 from stackbisect.jobs.variants import Variant, VariantBench, open_variants
 from stackbisect.observation import Device, Verdict
 from stackbisect.probes.base import Probe
+from stackbisect.record.bisection import ReproducerWritten
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.events import TrialRan
 from stackbisect.runtimes.differences import Place
@@ -117,7 +118,11 @@ class Experiment:
             sides.append(Side(label, cell, place.lock, commit, shown.observation))
         rate = self.failure_rate(probe, bad) or 1.0
         how = (shown.device, self.method.patterns, facts, rate)
-        write_case(self.setup, self.run, Case(headline, probe, sides[0], sides[1], *how))
+        if folder := write_case(
+            self.setup, self.run, Case(headline, probe, sides[0], sides[1], *how)
+        ):
+            files = tuple(sorted(file.name for file in folder.iterdir() if file.is_file()))
+            self.run.journal.append(ReproducerWritten(self.run.relative(folder), files))
 
 
 @dataclass(frozen=True)

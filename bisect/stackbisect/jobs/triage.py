@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from stackbisect.errors import UsageError
 from stackbisect.jobs.experiment import Experiment, Judge, Method, open_experiment
 from stackbisect.jobs.finding import Finding
 from stackbisect.jobs.narrowing import Narrowing
 from stackbisect.jobs.setup import Setup, recorded_run
+from stackbisect.jobs.stack import cell_with_packages
 from stackbisect.jobs.triage_runs import Night, Turn, host_differences
 from stackbisect.jobs.triage_searches import Searches
 from stackbisect.jobs.triage_verdict import Corners, blame_of, why_neither
@@ -15,18 +17,18 @@ from stackbisect.probes.base import Probe
 from stackbisect.record.bisection import ProbeChosen
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.environment import (
-    Blame,
     Corner,
     CornersTried,
     InquiryConcluded,
     Narrowed,
     SidesListed,
 )
-from stackbisect.report.axis import AxisSearch
+from stackbisect.report.axis import AxisSearch, listed
 from stackbisect.report.inquiry import Inquiry, read_inquiry, write_inquiry_files
-from stackbisect.runtimes.differences import Difference, Kind, Place, differences
+from stackbisect.runtimes.differences import BASE, Difference, Kind, Place, differences
 from stackbisect.runtimes.likelihood import likeliest_first
 from stackbisect.runtimes.mixing import LockMixer
+from stackbisect.runtimes.table import choose_runtime
 from stackbisect.search.model import Conclusion, Outcome
 from stackbisect.search.shrink import Answer
 from stackbisect.wording import count
@@ -52,6 +54,8 @@ class TriageRequest:
 
 
 def triage(setup: Setup, request: TriageRequest) -> Inquiry:
+    cell = cell_with_packages(setup.project, request.red.place(request.turn.red).cell)
+    setup = replace(setup, runtimes=(choose_runtime(setup.runtimes, cell).runtime,))
     job = _Triage(setup, request)
     with recorded_run("triage", setup, request.out, write_inquiry_files) as run:
         job.announce(run)
@@ -68,11 +72,14 @@ class _Triage:
         self._old, self._new = green.place(turn.green), red.place(turn.red)
         self._moved = differences(self._old, self._new)
         self._hosts = host_differences(green.started.host, red.started.host)
-        self._untried: list[Difference] = []
-        if setup.runtimes[0].name == "host":  # It installs nothing, so only variables can be tried.
-            self._untried = [it for it in self._moved if it.kind is not Kind.VARIABLE]
-            lock = self._new.lock
-            self._old = Place(replace(self._new.cell, env=self._old.cell.env), lock)
+        runtime = setup.runtimes[0].name
+        self._untried = [it for it in self._moved if not _can_vary(runtime, it)]
+        if runtime == "host":
+            self._old = Place(replace(self._new.cell, env=self._old.cell.env), self._new.lock)
+        elif any(it.lock and it.lock.runtime == "host" for it in (self._old, self._new)):
+            raise UsageError(
+                "An environment of the host runtime cannot be made again.", "Add --runtime host."
+            )
         if not differences(self._old, self._new):
             self._old = self._new
 
@@ -162,9 +169,8 @@ class _Triage:
         if narrowed and narrowed.confidence and not searches.found_a_release:
             pair = (narrowed.passing, narrowed.failing)
             experiment.write_reproducer(self._probe, *pair, answer.headline)
-        if self._untried and answer.blame is Blame.CODE:
-            note = "The host runtime installs nothing, so both had this machine's packages."
-            answer = replace(answer, reason=f"{answer.reason} {note}")
+        if untried := [*self._untried, *request.flags]:
+            return replace(answer, reason=f"{answer.reason} Not tried: {listed(untried)}.")
         return answer
 
     def _narrow(self, judge: Judge, searches: Searches, start: str, commit: str) -> Narrowed:
@@ -191,3 +197,10 @@ class _Triage:
             Corner(new, "new", _RESULTS[Answer.YES]),
         )
         run.journal.append(CornersTried(tried))
+
+
+def _can_vary(runtime: str, difference: Difference) -> bool:
+    """The host runtime installs nothing, and conda makes no image."""
+    if runtime == "host":
+        return difference.kind is Kind.VARIABLE
+    return runtime == "docker" or not (difference.kind is Kind.APT or difference.name == BASE)

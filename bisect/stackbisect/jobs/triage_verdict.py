@@ -88,7 +88,7 @@ def about(narrowed: Narrowed) -> str:
         return f"The trials point to {needed}, but repeats did not confirm that."
     dragged = f", which drags along {listed(narrowed.dragged)}" if narrowed.dragged else ""
     spare = "" if narrowed.minimal else " The budget ran out before that was the smallest set."
-    return f"Starting from {narrowed.passing}, the failure takes only {needed}{dragged}.{spare}"
+    return f"Starting from {narrowed.passing}, it takes only {needed}{dragged}.{spare}"
 
 
 def why_neither(

@@ -60,7 +60,7 @@ class AxisSearch(Bisection):
         if found.to_blame:
             return f"{moves} The earlier release does the same with {listed(found.to_blame)} alone."
         if not found.tried:
-            return f"{moves} That could not be tried apart from it."
+            return f"{moves} That could not be told apart from it."
         if rest := [it for it in found.companions if it not in found.tried]:
             return f"{moves} That changes nothing by itself, but {listed(rest)} could not be tried."
         return f"{moves} That changes nothing by itself."
@@ -116,6 +116,7 @@ def _result(run: AxisSearch) -> dict[str, object]:
         "companions_to_blame": [*map(asdict, run.companions.to_blame)],
         "dragged": {label: [*map(asdict, run.dragged(label))] for label in run.made},
         "cell": axis.cell,
+        "reproducer": run.reproducer and run.reproducer.folder,
         "find": run.plan and run.plan.find,
         "source": run.plan and run.plan.source,
         "runtime": run.environment and run.environment.lock.runtime,

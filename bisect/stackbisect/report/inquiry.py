@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from stackbisect.cache import write_atomically
-from stackbisect.record.bisection import ProbeChosen
+from stackbisect.record.bisection import ProbeChosen, ReproducerWritten
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.environment import (
     Corner,
@@ -36,6 +36,7 @@ class Inquiry:
     builds: tuple[BuildEnded, ...]
     answer: InquiryConcluded
     finished: bool
+    reproducer: ReproducerWritten | None
 
     @property
     def outcome(self) -> str:
@@ -79,6 +80,7 @@ def read_inquiry(run: RunDirectory) -> Inquiry:
         variant_builds(journal),
         concluded[-1] if concluded else unfinished,
         bool(concluded),
+        next(iter(journal.read(ReproducerWritten)), None),
     )
 
 
@@ -112,6 +114,7 @@ def _result(run: Inquiry) -> dict[str, object]:
         "corners": [*map(asdict, run.corners)],
         "searches": [{"directory": it.directory, "outcome": it.outcome} for it in run.searches],
         "symptom": run.symptom and {"label": run.symptom.label, **asdict(run.symptom.observation)},
+        "reproducer": run.reproducer and run.reproducer.folder,
         "builds": run.build_count,
         "runs": run.run_count,
     }
