@@ -1,6 +1,7 @@
 """A reproducer really shows good and bad, away from the run that wrote it."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from stackbisect.config.cell import Cell
 from stackbisect.config.project import Project
 from stackbisect.host import detect_host
 from stackbisect.jobs import reproducer_sources
+from stackbisect.jobs.bisect_reading import Patterns
 from stackbisect.jobs.reproducer import Case, Side, write_case
 from stackbisect.jobs.reproducer_copies import copy_program, copy_tests
 from stackbisect.jobs.setup import Setup
@@ -49,12 +51,13 @@ def repo(tmp_path, empty_cache):
     return Repo(tmp_path / "repo")
 
 
-def bisect(repo, good, bad, *flags):
+def bisect(repo, good, bad, *flags, explain=False):
     """Then removes all that the reproducer might lean on."""
     repo.commit(good, tag="old")
     repo.commit(bad, tag="new")
     out = repo.path.parent / "run"
-    ran = stackbisect("bisect", "old", "new", "--repo", repo.path, "--no-explain", *flags, out=out)
+    flags = [*flags, *["--no-explain"] * (not explain)]
+    ran = stackbisect("bisect", "old", "new", "--repo", repo.path, *flags, out=out)
     assert ran.code == 0
     shutil.rmtree(repo.path)
     shutil.rmtree(repo.path.parent / "cache")
@@ -83,14 +86,18 @@ def written(setup, case, run, result=None):
 
 def test_commands_on_the_host_get_a_plain_script(repo):
     good, bad = ({"sum.c": f"int main(void) {{ return {n} + 2 != 4; }}\n"} for n in (2, 3))
-    ran = bisect(repo, good, bad, "--build", "cc sum.c -o 'the sum'", "--run", "./the\\ sum")
+    ran = bisect(
+        repo, good, bad, "--build", "cc sum.c -o 'the sum'", "--run", "./the\\ sum", explain=True
+    )
 
     shown = reproduce(ran.out)
 
     assert (shown.code, results(shown)) == (0, ["pass", "fail"])
     assert f"reproducer: sh {ran.out}/reproducer/reproduce.sh" in ran.text
     assert not list(shown.out.rglob("Dockerfile"))
-    assert ran.blamed[0] in (shown.out / "report.md").read_text()
+    report = (shown.out / "report.md").read_text()
+    assert ran.blamed[0] in report and f"sum.c:1: {bad['sum.c']}" in report
+    assert "`fix.patch` makes the check pass at `new`" in report
 
     sources = shown.out / "sources"
     shutil.copy(sources / "repository-old.tar.gz", sources / "repository-new.tar.gz")
@@ -99,36 +106,39 @@ def test_commands_on_the_host_get_a_plain_script(repo):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "flags", "shows"),
+    ("old", "new", "flags", "bad"),
     [
-        ("true", "exit 2", ["--build", "sh it"], ["pass", "build failed"]),
-        ("exit 1", "true", ["--run", "sh it", "--find", "fix"], ["pass", "fail"]),
-        (
-            "true",
-            "echo 'no (way)'; false",
-            ["--run", "sh it", "--expect", r"^no \("],
-            ["pass", "fail"],
-        ),
-        ("true", "kill -SEGV $$", ["--run", ". ./it", "--expect", "SIGSEGV"], ["pass", "fail"]),
-        (
-            "echo took 1; echo took 20",
-            "echo took 1; echo took 5",
-            ["--run", "sh it", "--metric", r"took (\d+)$"],
-            ["metric 20.0", "metric 5.0"],
-        ),
+        ("true", "exit 2", ["--build", "sh it"], "build failed"),
+        ("exit 1", "true", ["--run", "sh it", "--find", "fix"], "fail"),
     ],
 )
-def test_each_kind_of_finding_is_shown(repo, old, new, flags, shows):
+def test_a_failed_build_and_a_fix_are_shown(repo, old, new, flags, bad):
     shown = reproduce(bisect(repo, {"it": old}, {"it": new}, *flags).out)
 
-    assert (shown.code, results(shown)) == (0, shows)
+    assert (shown.code, results(shown)) == (0, ["pass", bad])
 
 
-def test_a_metric_that_hardly_moves_is_not_called_reproduced(repo, tmp_path):
-    old, new = {"it": "echo took 10"}, {"it": "echo took ${TOOK:-20}"}
-    ran = bisect(repo, old, new, "--run", "sh it", "--metric", r"took (\d+)")
+def test_a_metric_must_move_the_same_way_and_far_enough(repo):
+    old, new = ({"it": f"echo took 1; echo took {last}"} for last in ("10", "${TOOK:-20}"))
+    ran = bisect(repo, old, new, "--run", "sh it", "--metric", r"took (\d+)$")
 
+    assert results(reproduce(ran.out)) == ["metric 10.0", "metric 20.0"]
     assert [reproduce(ran.out, {"TOOK": took}).code for took in ("16", "11", "2")] == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("expect", "shows"), [(r"^no \(", "fail"), ("other", "another failure"), ("not fine", "fail")]
+)
+def test_only_the_expected_failure_counts_unless_stackbisect_named_it(
+    repo, tmp_path, expect, shows
+):
+    repo.line(2, {0: {"it": "true"}, 1: {"it": "echo; echo 'no (way)'; false"}})
+    setup, patterns = setup_of(repo), Patterns(re.compile(expect, re.MULTILINE))
+    written(setup, replace(case_of(setup, "sh it"), patterns=patterns), tmp_path / "run")
+
+    shown = reproduce(tmp_path / "run")
+
+    assert (shown.code, results(shown)) == (int(shows != "fail"), ["pass", shows])
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import json
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from stackbisect.jobs.images_pins import public_variables
@@ -82,18 +82,28 @@ def _aligned(table: Table) -> str:
 
 
 def _guilty_lines(run: Path, folder: Path) -> Iterator[str]:
-    result = run / "result.json"
-    lines = json.loads(result.read_bytes()).get("lines") if result.exists() else None
-    if not lines:
+    file = run / "result.json"
+    result = json.loads(file.read_bytes()) if file.exists() else {}
+    if not result.get("lines"):
         return
+    explanation = result.get("explanation") or {}
+    accounts = explanation.get("culprits") or [{}]
     yield "## The lines"
-    yield "This is the smallest part of the change that was found to make the difference."
-    places = [":".join(str(it[key]) for key in ("path", "line") if it.get(key)) for it in lines]
-    yield block(_cut([f"{at}: {it.get('text', '')}" for at, it in zip(places, lines, strict=True)]))
-    if (patch := run / "fix.patch").exists():
+    if all(it.get("minimal") and it.get("confirmed") for it in accounts):
+        yield "Trying parts of the change narrowed it to these:"
+    else:
+        yield "The change was narrowed this far, and not every line was shown to matter:"
+    yield block(_cut([_guilty_line(line) for line in result["lines"]]))
+    if (fix := explanation.get("fix")) and (patch := run / fix["file"]).exists():
         shutil.copyfile(patch, folder / patch.name)
-        yield "`fix.patch` undoes it:"
+        effect = "makes" if fix["passes"] else "was not shown to make"
+        yield f"{code(patch.name)} {effect} the check pass at {code(fix['end'])}:"
         yield block(_cut(patch.read_text(errors="replace").splitlines()), "diff")
+
+
+def _guilty_line(line: Mapping[str, object]) -> str:
+    place = ":".join(str(line[key]) for key in ("path", "line") if line.get(key))
+    return f"{place}: {line['text']}" + "  (removed)" * (line.get("change") == "removed")
 
 
 def _to_reproduce(kit: Kit, case: Case) -> Iterator[str]:
