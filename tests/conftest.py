@@ -10,7 +10,7 @@ from stackbisect.jobs.stack import cell_with_packages
 from stackbisect.runtimes.conda import CondaRuntime
 from tests.quiet import Quiet
 
-pytest_plugins = ["tests.browser", "tests.dockerd", "tests.skips"]
+pytest_plugins = ["tests.browser", "tests.dockerd", "tests.skips", "tests.slurm", "tests.stacks"]
 
 
 def pytest_configure():

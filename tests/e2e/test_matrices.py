@@ -19,13 +19,10 @@ def verdicts(cell):
 def assert_cuda_cell_passes(ran):
     (cell,) = ran.result["cells"]
     seen = verdicts(cell)
-    on_gpus = seen.pop(("gradient-average", "gpu"))
+    on_gpus = seen["gradient-average", "gpu"]
     assert on_gpus in (("pass", "not-run") if detect_host().gpus else ("not-run",))
-    assert seen == {
-        ("gradient-average", "cpu"): "pass",
-        ("kernel-coverage", None): "pass",
-        ("nccl-loaded", None): "pass",
-    }
+    on_any_host = [("gradient-average", "cpu"), ("kernel-coverage", None), ("nccl-loaded", None)]
+    assert [seen[check] for check in on_any_host] == ["pass"] * 3
     assert ran.code == 0
 
 
@@ -50,12 +47,3 @@ def test_the_release_matrix_builds_with_cuda_13_and_torch_2(tmp_path):
     )
     assert_cuda_cell_passes(ran)
     assert "c++17" in ran.result["cells"][0]["fixups"]
-
-
-@pytest.mark.gpu
-def test_gradients_are_averaged_on_this_hosts_gpus(tmp_path):
-    if len(detect_host().gpus) < 2:
-        pytest.skip("two NVIDIA GPUs are needed")
-    flags = ["--matrix", "release", "--cell", "cuda12.4*", "--probe", "gradient-average"]
-    (cell,) = matrix(tmp_path / "out", *flags, "--runtime", "conda").result["cells"]
-    assert verdicts(cell)["gradient-average", "gpu"] == "pass"

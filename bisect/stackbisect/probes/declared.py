@@ -31,9 +31,7 @@ class PytestSelection:
     def observe(self, target: Target) -> Observation:
         if self.directory is None and target.checkout is None:
             return Observation(Verdict.NOT_RUN, "its tests are in a checkout, and there is none")
-        # Nothing is written beside the user's tests.
-        variables = {**target.variables, "PYTHONDONTWRITEBYTECODE": "1"}
-        target = replace(target, ranks=self.ranks or target.ranks, variables=variables)
+        target = replace(target, ranks=self.ranks or target.ranks)
         start = ["--chdir", str(self.directory)] if self.directory else []
         program = [
             *start,

@@ -109,6 +109,7 @@ _ALL = [
     _simple("allreduce/adasum", "allreduce.adasum"),
     _simple("allreduce/prescale", "allreduce.scaled", parameter="prescale_factor"),
     _simple("allreduce/postscale", "allreduce.scaled", parameter="postscale_factor"),
+    _simple("allreduce/empty", "allreduce.empty"),
     _simple("allreduce/grouped", "allreduce.grouped"),
     _simple("allreduce/fused", "allreduce.fused"),
     *(

@@ -90,6 +90,7 @@ def _run_program(program: list[str]) -> None:
     if program[0] == "--chdir":
         os.chdir(program[1])
         program = program[2:]
+    sys.dont_write_bytecode = True  # Nothing is left beside the user's files.
     if program[0] == "-m":
         sys.argv, sys.path[0] = program[1:], str(Path.cwd())
         runpy.run_module(program[1], run_name="__main__", alter_sys=True)

@@ -27,7 +27,7 @@ def reduced(inputs: Sequence[Any], op: str = "Sum") -> Any:
 def operation(world: World, op: str) -> dict[str, Any]:
     chosen = world.needs(op)
     ledger = Ledger(world, f"allreduce({op})")
-    for case in ledger.cases():
+    for case in ledger.cases(with_empty=False):
         inputs = ledger.inputs(case)
         if op == "Product" and not case.type.is_floating_point:  # So that it fits 8 bits.
             inputs = [1 + each % 2 * (rank < 6) for rank, each in enumerate(inputs)]
@@ -38,10 +38,23 @@ def operation(world: World, op: str) -> dict[str, Any]:
     return ledger.report()
 
 
+def empty(world: World) -> dict[str, Any]:
+    """Apart from the other sizes: some builds of Gloo refuse it, which would hide their results."""
+    ledger = Ledger(world, "allreduce of nothing")
+    for dtype in ledger.dtypes():
+        for op in ("Sum", "Average"):
+            case = Case(dtype, (0,))
+            world.step(f"allreduce({op}) of {case}")
+            inputs = ledger.inputs(case)
+            result = world.hvd.allreduce(ledger.mine(inputs), op=getattr(world.hvd, op))
+            ledger.compare(case, result, inputs[0])
+    return ledger.report()
+
+
 def scaled(world: World, parameter: str) -> dict[str, Any]:
     allreduce = world.needs("allreduce_", parameter)
     ledger = Ledger(world, f"allreduce({parameter})")
-    for case in ledger.cases():
+    for case in ledger.cases(with_empty=False):
         inputs, factor = ledger.inputs(case), 0.375 if case.type.is_floating_point else 2
         in_place = ledger.mine(inputs)
         allreduce(in_place, op=world.hvd.Sum, **{parameter: factor})

@@ -9,6 +9,7 @@ import torch
 
 from . import models
 from .cases import Case, Ledger
+from .training import in_ddp
 from .world import World
 
 
@@ -20,7 +21,7 @@ def parameters(world: World, through: str) -> dict[str, Any]:
         if through == "horovod":
             world.hvd.broadcast_parameters(model.state_dict(), root_rank=root)
         elif root == 0:  # DDP does this as it is made, and has no other root.
-            torch.nn.parallel.DistributedDataParallel(model, process_group=world.group())
+            in_ddp(world, model)
         else:
             for tensor in model.state_dict().values():
                 torch.distributed.broadcast(tensor, root, group=world.group())

@@ -74,11 +74,11 @@ class Ledger:
             else:
                 self._lacking.append(dtype)
 
-    def cases(self, floats_only: bool = False) -> Iterator[Case]:
+    def cases(self, with_empty: bool = True) -> Iterator[Case]:
         """Each is announced as a step."""
-        for dtype in self.dtypes(floats_only):
+        for dtype in self.dtypes():
             past_threshold = fusion_threshold() // Case(dtype, ()).of_rank(0, 1).element_size() + 3
-            for shape in ((0,), (1,), (17, 3), (1025,), (past_threshold,)):
+            for shape in ((0,), (1,), (17, 3), (1025,), (past_threshold,))[not with_empty :]:
                 self._world.step(f"{self._operation} of {Case(dtype, shape)}")
                 yield Case(dtype, shape)
 

@@ -103,13 +103,16 @@ def _horovod_optimizer(world: World, optimizer: Any, model: Any, variant: str) -
     return wrap(optimizer, named_parameters=named, **options)
 
 
+def in_ddp(world: World, model: Any) -> Any:
+    return torch.nn.parallel.DistributedDataParallel(
+        model, device_ids=[world.device] if world.on_gpus else None, process_group=world.group()
+    )
+
+
 def _ddp_model(world: World, model: Any, variant: str) -> Any:
     if variant == "sparse" and world.on_gpus:
         world.not_run("torch's NCCL back end has no sparse allreduce")
-    group = world.group()
-    ddp = torch.nn.parallel.DistributedDataParallel(
-        model, device_ids=[world.device] if world.on_gpus else None, process_group=group
-    )
+    ddp = in_ddp(world, model)
     if variant in ("fp16", "predivide"):
         if not hasattr(torch.distributed, "GradBucket") or not hasattr(
             torch.distributed.GradBucket, "buffer"
@@ -118,7 +121,7 @@ def _ddp_model(world: World, model: Any, variant: str) -> Any:
         from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
         hook = default_hooks.fp16_compress_hook if variant == "fp16" else _predivide
-        ddp.register_comm_hook(group, hook)
+        ddp.register_comm_hook(world.group(), hook)
     return ddp
 
 

@@ -13,6 +13,7 @@ from .world import World
 
 def call(world: World, file: str, function: str) -> dict[str, Any]:
     sys.path.insert(0, str(Path(file).parent))
+    sys.dont_write_bytecode = True  # Nothing is left beside the user's files.
     defined = runpy.run_path(file)
     if not callable(defined.get(function)):
         raise NameError(f"{Path(file).name} defines no function {function}")

@@ -1,0 +1,109 @@
+"""What is concluded on GPUs, from stand-ins for the hardware and its driver."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from stackbisect.probes.in_cell.catalogue import CHECKS
+from stackbisect.probes.in_cell.facts import Facts
+from stackbisect.probes.in_cell.plan import Context, Result
+from stackbisect.probes.in_cell.proof import TRANSPORT, fallback, read_transport
+from stackbisect.probes.in_cell.settings import Settings
+from stackbisect.probes.in_cell.survey import Survey
+from tests.planted import MPI_OPS
+from tests.stacks import checks_of
+
+DONE = "a:1:2 [0] NCCL INFO comm 0x1 rank 0 nranks 2 cudaDev 0 - Init COMPLETE\n"
+OVER = "a:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via {}\n"
+INFINIBAND = "NCCL INFO Using network IB\n" + OVER.format("NET/IB/0/GDRDMA") + DONE
+SOCKETS = "NCCL INFO Using network Socket\n" + OVER.format("NET/Socket/0") + DONE
+DRIVER_WITHOUT_A_COMPILER = """
+int cuCtxSynchronize(void) { return 0; }
+int cuModuleLoadData(void *module, const char *image) { return 221; }
+int cuLinkCreate_v2(unsigned count, void *options, void *values, void *state) { return 221; }
+int cuGetErrorName(int code, const char **name) {
+    *name = "CUDA_ERROR_JIT_COMPILER_NOT_FOUND";
+    return 0;
+}
+"""
+
+
+def on_gpus(built=("Gloo", "NCCL"), **topology):
+    facts = Facts(
+        "2", backends=("gloo", "nccl"), gpus=["A100"] * 2, horovod="1", horovod_built=built
+    )
+    return Context(Survey(facts), Settings(topology=topology), "gpu", 2, Path())
+
+
+def test_the_transport_is_read_from_nccls_log():
+    assert read_transport(INFINIBAND) == "NET/IB, network IB"
+    assert (
+        read_transport(OVER.format("P2P/IPC") + OVER.format("direct shared memory") + DONE)
+        == "P2P, SHM"
+    )
+
+
+@pytest.mark.parametrize(
+    ("check", "context", "log", "signature"),
+    [
+        ("allreduce/sum", on_gpus(), SOCKETS, None),
+        ("allreduce/sum", on_gpus(transport="infiniband"), INFINIBAND, None),
+        ("ddp/average", on_gpus(transport="infiniband"), SOCKETS, "sockets in place of InfiniBand"),
+        ("ddp/average", on_gpus(), "", "fell back from NCCL"),
+        ("kernels/scale", on_gpus(built=["Gloo"]), INFINIBAND, "fell back from NCCL"),
+        ("p2p/gloo", on_gpus(), "", None),
+    ],
+)
+def test_a_run_that_fell_back_does_not_pass(check, context, log, signature):
+    (job,) = CHECKS[check].plan(context)
+    outcome = fallback(Result(job, proof={TRANSPORT: read_transport(log)}), context)
+    assert (outcome and outcome.signature) == (signature and f"wrong: {signature}")
+
+
+@pytest.mark.parametrize(
+    ("received", "verdict", "words"),
+    [
+        ([208, 201, 203], "pass", "known difference: nccl ignores tags and matches by order"),
+        ([201, 203, 208], "wrong", "nccl matches messages by tag, and is meant to by order"),
+    ],
+)
+def test_nccls_matching_by_order_is_known_and_a_change_is_a_failure(received, verdict, words):
+    check, report = CHECKS["p2p/nccl"], {"tagged": received, "same tag": [0, 1, 2]}
+    outcome = check.judge([Result(*check.plan(on_gpus()), [report] * 2)], on_gpus())
+    assert (outcome.verdict, words in outcome.summary) == (verdict, True)
+
+
+def test_the_kernel_check_needs_one_gpu_and_one_rank():
+    assert [job.venue.ranks for job in CHECKS["kernels/scale"].plan(on_gpus())] == [1]
+
+
+def test_a_sum_left_unscaled_is_reported_with_the_drivers_error(stack):
+    libraries = stack.directory / "driver"
+    libraries.mkdir()
+    compile_it = ["g++", "-shared", "-fPIC", "-x", "c", "-", "-o", libraries / "libcuda.so.1"]
+    subprocess.run(
+        [*compile_it, "-Wl,-soname,libcuda.so.1"],
+        input=DRIVER_WITHOUT_A_COMPILER.encode(),
+        check=True,
+    )
+    stack.plant(
+        MPI_OPS, "prescale_factor, postscale_factor, process_set.process_set_id)", "1, 1, 0)"
+    )
+    stack.append(MPI_OPS, f"import ctypes; ctypes.CDLL({str(libraries / 'libcuda.so.1')!r})")
+    ran = stack.probe("--probe=kernels/scale", "--ranks=1", "--device=cpu")
+    seen = checks_of(ran)["kernels/scale"]
+    assert "compiling PTX: CUDA_ERROR_JIT_COMPILER_NOT_FOUND (221)" in seen["summary"]
+    assert ["libcuda.so.1", f"loaded: {libraries}/libcuda.so.1"] in seen["evidence"][0]["rows"]
+    assert seen["proof"]["driver libraries"] == f"{libraries}/libcuda.so.1"
+
+
+def test_a_torch_that_cannot_use_the_hosts_gpu_fails(stack):
+    (stack.directory / "bin").mkdir()
+    (stack.directory / "bin/nvidia-smi").write_text("#!/bin/sh\necho '450.119.04, Tesla K80'\n")
+    (stack.directory / "bin/nvidia-smi").chmod(0o755)
+    stack.python.write_text(
+        stack.python.read_text().replace(" PATH=", f" PATH={stack.directory}/bin:")
+    )
+    ran = stack.probe("--probe=training/average", "--env=CUDA_VISIBLE_DEVICES=")
+    assert ran.code == 1 and "cannot use this host's GPUs with driver 450.119.04" in ran.text
