@@ -56,7 +56,7 @@ for command_name in COMMANDS:
 def tests(session: nox.Session) -> None:
     """Run the tests, one real CPU build of Horovod among them."""
     install(session, "test")
-    session.run("pytest", *session.posargs)
+    session.run("pytest", "--numprocesses=2", "--dist=loadgroup", *session.posargs)
 
 
 @nox.session

@@ -10,7 +10,14 @@ from stackbisect.jobs.stack import cell_with_packages
 from stackbisect.runtimes.conda import CondaRuntime
 from tests.quiet import Quiet
 
-pytest_plugins = ["tests.browser", "tests.dockerd", "tests.skips", "tests.slurm", "tests.stacks"]
+pytest_plugins = [
+    "tests.browser",
+    "tests.dockerd",
+    "tests.skips",
+    "tests.slurm",
+    "tests.stacks",
+    "tests.workers",
+]
 
 
 def pytest_configure():
