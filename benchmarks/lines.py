@@ -28,6 +28,7 @@ _ROWS = {
     "two that fail only together": (2, all, 0),
     "two that each fail": (2, any, 0),
     "one, and 3 pairs that build only together": (1, all, 3),
+    "two together, and 1 such pair": (2, all, 1),
 }
 
 

@@ -10,7 +10,7 @@ from tests.commands import STACKBISECT, Ran, stackbisect
 from tests.repositories import Repo
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
-CHECK = ["--run", "test ! -e bug"]
+CHECK = ["--run", "test ! -e bug", "--no-explain"]
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_a_run_lands_under_reports_when_started_elsewhere(repo, tmp_path):
     (run,) = (tmp_path / "reports").iterdir()
     written = {file.name for file in run.iterdir()}
     always = {"index.html", "journal.jsonl", "lock.json", "logs", "result.json"}
-    assert written == always | {"fix.patch", "reproducer"}
+    assert written == always | {"reproducer"}
 
 
 def test_an_earlier_run_in_the_same_directory_is_kept(repo, tmp_path):

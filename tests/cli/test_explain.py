@@ -94,13 +94,13 @@ def test_two_lines_that_fail_only_together_are_both_named_and_one_is_undone(repo
 
 
 def test_parts_that_do_not_build_or_fail_otherwise_do_not_mislead(repo, run):
-    repo.commit(busy(a5="PAIR", c5="PAIR", b8="TWIN", c25="TWIN", b15="BUG"))
+    repo.commit(busy(b5="PAIR", c5="PAIR", b8="TWIN", c25="TWIN", b15="BUG"))
     even = "[ $(cat src/* | grep -c {}) != 1 ]".format
     check = f"{even('TWIN')} || {{ echo 'error: no twin'; exit 1; }}; {NO_BUG}"
     ran = run("explain", "HEAD", "--build", even("PAIR"), "--run", check)
     assert places(ran.result["lines"]) == ["src/b:15"]
     assert "build-failed" in ran.text
-    assert "no twin" in ran.text
+    assert "wrong: the command exits with 1: error: no twin" in ran.text
 
 
 def test_a_lucky_pass_is_caught_by_the_repeats(repo, run, tmp_path):

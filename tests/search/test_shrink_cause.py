@@ -104,6 +104,16 @@ def test_another_failure_is_neither_a_pass_nor_the_failure():
     assert causes(narrowed(check)) == [[20]]
 
 
+def test_one_stray_failure_does_not_keep_an_innocent_change():
+    strays = [ALL - {20}]
+
+    def fails(applied):
+        return 20 in applied or (applied in strays and strays.pop())
+
+    result = narrowed(fails_if(fails))
+    assert (strays, result.cure, causes(result)) == ([], (20,), [[20]])
+
+
 @pytest.mark.parametrize(("rate", "background"), [(0.9, 0), (0.6, 0), (0.3, 0), (0.8, 0.02)])
 def test_a_flaky_check_seldom_misleads(rate, background):
     wrong = 0

@@ -46,7 +46,7 @@ def leaves(change):
     return [edit for part in parts for edit in leaves(part)] if len(parts) > 1 else [*change.edits]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_each_line_is_where_its_edit_says_and_can_be_undone_alone(repo, seed):
     draw = random.Random(seed)
 

@@ -74,6 +74,13 @@ def test_the_newest_release_is_no_candidate(index):
     assert source.label(source.resolve(None)) == "v0.11.0"
 
 
+def test_a_caret_names_the_release_before(index):
+    source = releases()
+    assert source.label(source.resolve("0.10.0^")) == "v0.9.0"
+    with pytest.raises(UsageError, match="has no parent"):
+        source.resolve("v0.8.0^")
+
+
 def test_an_archive_with_another_hash_is_refused(index):
     (index.site / "toy-0.9.0.tar.gz").write_bytes(archive_of("tampered"))
     with pytest.raises(InfraError, match="SHA-256"):

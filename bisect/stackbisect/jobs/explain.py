@@ -48,7 +48,8 @@ def explain(finding: Finding, budget: Budget) -> None:
     finding.setup.progress.expect(0)
     stopped = "It was interrupted."
     try:
-        cures = [_narrow(finding, trials, it.commit) for it in finding.conclusion.culprits]
+        culprits = (it.commit for it in finding.conclusion.culprits)
+        cures = [_narrow(finding, trials, it) for it in culprits if finding.history.parents.get(it)]
         write_fix(finding, trials, [cure for cure in cures if cure])
         stopped = trials.stopped
     except NotInTheFilesError:
@@ -121,6 +122,7 @@ def _compare_builds(
         if bench.rebuilds or not made_here:  # What it makes is elsewhere, and cannot be seen.
             return None
     finding.run.journal.append(compared)
+    write_bisection_files(finding.run)
     return compared
 
 

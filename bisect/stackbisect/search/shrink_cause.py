@@ -14,8 +14,9 @@ from stackbisect.search.shrink import Answer, BudgetSpentError, shrink
 
 Change = TypeVar("Change", bound=Hashable)
 
-# A cause that leans on a rewrite would grow to the whole rewrite, which explains nothing.
-_MOST_UNKNOWN_FOR_A_CAUSE = 3
+# A cause that leans on a rewrite would grow to the whole rewrite, which explains nothing. The sign
+# is that trials which teach nothing outnumber the others, by this many.
+_LEAD_TO_GIVE_UP = 6
 
 
 class Subject(Protocol[Change]):
@@ -123,14 +124,14 @@ class Narrowing(Generic[Change]):
 
     def _beside(self, cure: tuple[Change, ...]) -> list[tuple[Change, ...]]:
         """The cause, where the cure's changes fail only together with others."""
-        unknown = 0
+        lead = 0
 
         def complete(others: tuple[Change, ...]) -> Answer:
-            nonlocal unknown
-            if unknown >= _MOST_UNKNOWN_FOR_A_CAUSE:
+            nonlocal lead
+            if lead >= _LEAD_TO_GIVE_UP:
                 raise BudgetSpentError
             answer = self._subject.causes((*cure, *others))
-            unknown += answer is Answer.UNKNOWN
+            lead += 1 if answer is Answer.UNKNOWN else -1
             return answer
 
         others, minimal = self._shrink(self._subject.others(cure), complete)

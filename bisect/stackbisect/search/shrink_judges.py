@@ -14,6 +14,7 @@ from stackbisect.search.robust import FEWEST_SAMPLES, estimate
 from stackbisect.search.shrink import Answer
 
 _DOUBT_WHILE_SEARCHING = 0.05  # The repeats at the end catch what this lets through.
+_FAILURES_TO_BE_SURE = 2  # One may be the machine's, as a timeout under load is.
 _MOST_RUNS = 200
 _TRIES_ON_A_FAULTY_MACHINE = 2
 _STRAYS_OF_AN_ERRATIC_CHECK = 3
@@ -66,7 +67,7 @@ class _Judge:
 
 class FailureJudge(_Judge):
     """Weighs a commit's runs against how often each side fails. Where the passing side never does,
-    one failure decides, and passes count for as much as they would be unlikely on the failing side.
+    failures decide, and passes count for as much as they would be unlikely on the failing side.
 
     A `steady` check gives the same answer every time, so one run is all it gets.
     """
@@ -99,13 +100,14 @@ class FailureJudge(_Judge):
         fails, passes = own = self._tally(commit)
         failing = self._tally(self._sides[Side.FAILING], *self._found_flaky - {commit})
         passing = self._tally(self._sides[Side.PASSING])
-        if fails and (self._steady or not passing[0]):
+        enough = _FAILURES_TO_BE_SURE if sure else 1
+        if (fails and self._steady) or (fails >= enough and not passing[0]):
             return Side.FAILING
         if not (fails or passes) or self._is_untestable(commit):
             return None
         if self._steady or not (sure or failing[1] or passing[0]):
             return Side.PASSING
-        odds = _log_chance(own, failing) - (_log_chance(own, passing) if passing[0] else 0)
+        odds = _log_chance(own, failing) - (_log_chance(own, passing) if fails or passing[0] else 0)
         doubt = 1 - self._options.confidence if sure else _DOUBT_WHILE_SEARCHING
         if abs(odds) < -math.log(doubt):
             return None
