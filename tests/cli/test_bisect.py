@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 import signal
 import subprocess
@@ -110,11 +111,16 @@ def test_a_machine_that_fails_every_build_is_no_answer(repo, tmp_path):
     assert (ran.result["finished"], ran.blamed) == (False, [])
 
 
+def unpacked(file):
+    data = file.read_bytes()
+    return (gzip.decompress(data) if file.suffix == ".gz" else data).decode(errors="replace")
+
+
 def test_credentials_reach_no_file_of_the_run(repo, tmp_path):
     leaky = "echo error: https://me:hunter2@mirror.test/simple; test ! -e bug"
     ran = stackbisect("bisect", *ENDS, "--run", leaky, out=tmp_path / "out", cwd=repo.path)
     assert ran.code == 0
-    written = [file.read_text() for file in ran.out.rglob("*") if file.is_file()]
+    written = [unpacked(file) for file in ran.out.rglob("*") if file.is_file()]
     assert any("***@mirror.test" in text for text in written)
     assert not any("hunter2" in text for text in [ran.text, *written])
 
