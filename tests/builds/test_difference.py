@@ -54,6 +54,13 @@ def test_the_flags_of_a_cmake_build_that_prints_none_are_compared(cuda_environme
     )
 
 
+def test_search_paths_that_move_into_a_file_of_options_are_not_called_removed(tmp_path):
+    old = Built(tmp_path, tmp_path, ["nvcc -Iinclude -c k.cu"])
+    new = Built(tmp_path, tmp_path, ["nvcc --options-file paths.rsp -rdc true -c k.cu"])
+    (change,) = compare_builds("", old, new).flags
+    assert (change.added, change.removed) == (("(a file of options)", "-rdc=true"), ())
+
+
 def test_kernels_are_compared_one_by_one(samples, tmp_path):
     def holding(name, sample):
         (root := tmp_path / name).mkdir()

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from stackbisect.redaction import redact
 
+UNREAD = "(a file of options)"
 _NAME = r"(?:[\w.]+-)*(?:nvcc|hipcc|gcc|g\+\+|cc|c\+\+|clang|clang\+\+|mpicc|mpicxx|gfortran|ld)"
 _PROGRAM = re.compile(rf"{_NAME}(?:-[\d.]+)?")
 _MAY_BE_A_COMMAND = re.compile(r"(?:cc|\+\+|clang|cxx|gfortran|ld)(?:-[\d.]+)?['\"]? ")
@@ -78,6 +79,8 @@ def _read_call(program: str, words: Sequence[str]) -> Iterator[BuildCommand]:
     if {"-E", "-M", "-MM"}.intersection(arguments):
         return
     flags = frozenset(it for it in arguments if it[:1] == "-" and not _BOOKKEEPING.fullmatch(it))
+    if any(it.startswith(("@", "--options-file")) for it in arguments):
+        flags |= {UNREAD}
     libraries = {PurePosixPath(it).name for it in arguments if _LIBRARY.fullmatch(it)}
     sources = [it.removeprefix("./") for it in arguments if _SOURCE.fullmatch(it)]
     outputs = [PurePosixPath(it[2:].strip()).name for it in arguments if it.startswith("-o")]

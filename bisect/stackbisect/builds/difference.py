@@ -15,7 +15,7 @@ from stackbisect.binaries.coverage import group_kernels
 from stackbisect.binaries.inventory import read_inventory
 from stackbisect.binaries.linking import code_digest, linked_libraries
 from stackbisect.binaries.region import BinaryError
-from stackbisect.builds.commands import BuildCommand, Step, read_command
+from stackbisect.builds.commands import UNREAD, BuildCommand, Step, read_command
 from stackbisect.record.explanation import BuildsCompared, FlagChange, KernelChange, LibraryChange
 
 _LISTED = 200
@@ -156,10 +156,12 @@ def _flag_changes(
     for key in sorted(old.keys() | new.keys()):
         step, subject = key
         only = "before" if key not in new else "after" if key not in old else ""
-        added, removed = (
-            new.get(key, set()) - old.get(key, set()),
-            old.get(key, set()) - new.get(key, set()),
-        )
+        before_flags, after_flags = old.get(key, set()), new.get(key, set())
+        added, removed = after_flags - before_flags, before_flags - after_flags
+        if UNREAD in added | removed:  # CMake moves the search paths there.
+            added, removed = (
+                {f for f in it if not _SEARCH_PATH.match(f)} for it in (added, removed)
+            )
         if only and step is not Step.DEVICE_LINK:  # A new source or program, with the usual flags.
             added = removed = set()
         if only or added or removed:

@@ -1,6 +1,5 @@
 """Prints a bisection's answer and its evidence."""
 
-import re
 from collections.abc import Iterator
 
 from stackbisect.cli.terminal import Terminal, printable
@@ -13,8 +12,6 @@ from stackbisect.wording import count, duration
 _SHOWN_CANDIDATES = 10
 _SHOWN_ROWS = 12
 _SHOWN_LINES = 30
-_SHOWN_FLAGS = 8
-_LONG_PATH = re.compile(r"(?<![\w.])((?:-[IL])?)(?:/[^/\s:]+){3,}(?=(?:/[^/\s:]+){2})")
 
 
 def print_summary(run: Bisection, terminal: Terminal) -> None:
@@ -62,13 +59,11 @@ def _build_changes(account: Account) -> Iterator[str]:
         yield f"warning: {account.warning}"
     if account.build_summary:
         yield f"build: {account.build_summary}"
-    for table in account.tables(_SHOWN_FLAGS):
+    for table in account.tables():
         yield f"  {table.title}:"
         for name, *values in table.rows[:_SHOWN_ROWS]:
             yield f"    {name}"
-            named = zip(
-                table.columns[1:], (_LONG_PATH.sub(r"\1...", it) for it in values), strict=True
-            )
+            named = zip(table.columns[1:], values, strict=True)
             yield from (f"      {column}: {value}" for column, value in named if value)
         if len(table.rows) > _SHOWN_ROWS:
             yield f"    and {len(table.rows) - _SHOWN_ROWS} more, in the report"

@@ -1,5 +1,6 @@
 """What a journal tells of a culprit's lines and build, in the words of the terminal and page."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,8 @@ from stackbisect.sources.repository import CommitInfo
 from stackbisect.wording import count
 
 _NAMED_SUBJECTS = 3
+_SHOWN_FLAGS = 10
+_LONG_PATH = re.compile(r"(?<![\w.])((?:-[IL])?)(?:/[^/\s:]+){3,}(?=(?:/[^/\s:]+){2})")
 
 
 @dataclass(frozen=True)
@@ -66,16 +69,13 @@ class Account:
             "source itself, or it is flaky and the blame is wrong."
         )
 
-    def tables(self, most_flags: int | None = None) -> list[Table]:
-        """What changed in the build."""
+    def tables(self) -> list[Table]:
+        """What changed in the build, in short. result.json has every flag in full."""
         if (built := self.built) is None:
             return []
         before, after = self.narrowed.parent_label, self.label
-        flags = [
-            (_step(it), _some(it.added, most_flags), _some(it.removed, most_flags))
-            for it in built.flags
-        ]
-        libraries = [(it.file, _some(it.added), _some(it.removed)) for it in built.libraries]
+        flags = [(_step(it), _short(it.added), _short(it.removed)) for it in built.flags]
+        libraries = [(it.file, _short(it.added), _short(it.removed)) for it in built.libraries]
         tables = [
             Table(
                 f"Kernels in {file}",
@@ -231,12 +231,16 @@ def read_explanation(
 
 
 def _step(change: FlagChange) -> str:
-    subjects = "" if change.step.endswith(change.subjects[0]) else change.subjects
+    subjects = [it.rpartition("/")[2] for it in change.subjects if not change.step.endswith(it)]
     name = f"{change.step} {_some(subjects, _NAMED_SUBJECTS, ', ')}".strip()
     return {"before": f"{name} (no longer)", "after": f"{name} (new)"}.get(change.only, name)
 
 
-def _some(items: Sequence[str], most: int | None = None, between: str = " ") -> str:
+def _short(flags: Sequence[str]) -> str:
+    return _LONG_PATH.sub(r"\1...", _some(flags, _SHOWN_FLAGS))
+
+
+def _some(items: Sequence[str], most: int, between: str = " ") -> str:
     shown = items[:most]
     more = f" and {len(items) - len(shown)} more" if len(shown) < len(items) else ""
     return between.join(shown) + more
