@@ -1,5 +1,7 @@
 """An axis and a comparison of two images, on a real daemon."""
 
+import subprocess
+
 import pytest
 
 from tests.commands import stackbisect
@@ -58,3 +60,8 @@ def test_what_cannot_be_moved_is_blamed_as_the_rest_of_the_image(image, index, t
     )
     assert ran.result["differences"][0]["name"] == "libnvidia-ptxjitcompiler.so.1"
     assert [it["name"] for it in ran.result["needed"]] == ["the rest of the image"]
+    assert "libnvidia-ptxjitcompiler.so.1" in ran.result["reason"]
+    shown = subprocess.run(
+        ["sh", ran.out / "reproducer/reproduce.sh"], capture_output=True, text=True
+    )
+    assert shown.returncode == 0, shown.stdout + shown.stderr

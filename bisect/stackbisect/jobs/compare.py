@@ -17,7 +17,7 @@ from stackbisect.record.directory import RunDirectory
 from stackbisect.record.environment import InquiryConcluded, SidesListed
 from stackbisect.report.axis import listed
 from stackbisect.report.inquiry import Inquiry, read_inquiry, write_inquiry_files
-from stackbisect.runtimes.differences import Kind
+from stackbisect.runtimes.differences import REST, Kind
 from stackbisect.runtimes.likelihood import likeliest_first
 from stackbisect.search.model import Conclusion, Outcome
 
@@ -109,6 +109,14 @@ def _narrow(
     if not narrowed.confidence:
         return InquiryConcluded(Outcome.INCONCLUSIVE, "There is no single answer", about(narrowed))
     headline = f"{ends.probe.name} flips with {listed(narrowed.needed)}"
-    experiment.write_reproducer(ends.probe, narrowed.passing, narrowed.failing, headline)
+    # A reproducer is made of cells, and a cell cannot unset an image's variable.
+    nearest = failing if mixer.mix(narrowed.needed).unset else narrowed.failing
+    experiment.write_reproducer(ends.probe, passing, nearest, headline)
+    reason = about(narrowed)
+    movable = {(it.kind, it.name) for it in mixer.units}
+    suspects = (it.difference for it in request.sides.listing.suspects)
+    rest = [it for it in suspects if (it.kind, it.name) not in movable]
+    if rest and any(it.name == REST for it in narrowed.needed):
+        reason += f" The likeliest of that, from A to B, and untried: {listed(rest)}."
     outcome = Outcome.FOUND if narrowed.minimal else Outcome.RANGE
-    return InquiryConcluded(outcome, headline, about(narrowed))
+    return InquiryConcluded(outcome, headline, reason)

@@ -109,9 +109,6 @@ class Experiment:
             place, runs = self.bench.place(label), self.runs(probe, label)
             if not (place and place.lock and runs):
                 return
-            if place.unset:
-                self.setup.progress.say("no reproducer: a cell cannot unset an image's variable")
-                return
             shown = next((it for it in runs if it.observation.verdict.is_failure == fails), runs[0])
             commit = self.bench.variants[label].commit
             cell = cell_with_packages(self.setup.project, place.cell)

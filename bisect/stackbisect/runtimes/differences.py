@@ -11,6 +11,7 @@ from stackbisect.runtimes.lock import CondaPackage, Lock
 MASK = "***"
 BASE = "base image"
 NCCL_SOURCE = "nccl source"
+REST = "the rest of the image"
 
 
 class Kind(StrEnum):
@@ -39,6 +40,8 @@ class Difference:
         return self.name if plain else f"{self.name} ({self.layer})"
 
     def __str__(self) -> str:
+        if self.name == REST:
+            return REST
         start = f"{self.title}=" if self.kind is Kind.VARIABLE else f"{self.title} "
         if self.old is None:
             return f"{start}{self.new} added"

@@ -51,6 +51,8 @@ def _grounds(it: Difference, words: set[str]) -> Iterator[tuple[int, str]]:
         yield (4, "steers the stack") if _STEERS_THE_STACK.match(it.name) else (0, "")
     elif _OF_THE_STACK.search(it.name):
         yield 4, "part of the stack"
+    if it.layer == "toolchain":  # Dozens of these follow one setting, and would bury the rest.
+        yield -4, ""
     if it.kind in (Kind.SETTING, Kind.PYPI, Kind.LIBRARY):
         yield 1, ""
     if it.old in _ABSENT or it.new in _ABSENT:

@@ -3,10 +3,8 @@
 from collections.abc import Collection
 
 from stackbisect.config.cell import Base, BaseKind, Cell, Packages
-from stackbisect.runtimes.differences import Difference, Kind, Place, between
+from stackbisect.runtimes.differences import REST, Difference, Kind, Place, between
 from stackbisect.runtimes.docker.survey import Survey
-
-REST = "the rest of the image"
 
 
 def image_differences(old: Survey, new: Survey) -> list[Difference]:
