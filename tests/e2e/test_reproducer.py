@@ -4,12 +4,15 @@ import shutil
 
 import pytest
 
+from stackbisect import network
 from stackbisect.config.cell import Cell
 from stackbisect.config.matrix import load_matrix
 from stackbisect.jobs.reproducer_probe import Built, write_probe
 from stackbisect.jobs.reproducer_shell import PROBE, PYTHON
 from stackbisect.jobs.setup import Setup
+from stackbisect.probes.declared import PytestSelection
 from stackbisect.probes.nccl_loaded import NcclLoaded
+from stackbisect.probes.suite import UsersFunction
 from stackbisect.runtimes.base import Task
 from tests.commands import stackbisect
 from tests.dockerd import BASE_IMAGE
@@ -37,6 +40,12 @@ def gradient():
     weight.sum().backward()
     optimizer.step()
     return weight.grad.item()
+"""
+SIZES = """import horovod.torch as hvd
+
+def test_two(world=None):
+    hvd.init()
+    assert hvd.size() == 2, f"there are {hvd.size()} ranks"
 """
 SCRIPT = "from training import *\nseen = gradient()\nassert seen == 1, f'the gradient is {seen}'\n"
 
@@ -91,13 +100,36 @@ def test_the_script_for_nccl_loaded_tells_the_cells_library_from_a_copy(tmp_path
     cell = load_matrix("default").cells[0]
     with built_horovod(releases(), "v0.24.1", cell, tmp_path / "run") as (bench, build):
         environment, exposure = bench.stack.environment, bench.stack.expose(build)
-    statuses = []
-    for library in (exposure.nccl_library, shutil.copy(exposure.nccl_library, tmp_path)):
-        built, setup = Built(Cell("it"), "", library, False), Setup(*[None] * 5)
-        launch = write_probe(setup, NcclLoaded(), built, tmp_path)
-        argv = [it.replace(PYTHON, "python").replace(PROBE, str(tmp_path)) for it in launch.argv]
-        completed = environment.run(Task(argv, tmp_path, 600, exposure.variables))
-        assert "Horovod calls: " in completed.output
-        statuses.append(completed.status)
+    libraries = (exposure.nccl_library, shutil.copy(exposure.nccl_library, tmp_path))
 
-    assert statuses == [0, 1]
+    ran = [alone(NcclLoaded(), environment, exposure.variables, tmp_path, it) for it in libraries]
+
+    assert [(it.status, "Horovod calls: " in it.output) for it in ran] == [(0, True), (1, True)]
+
+
+def test_a_declared_function_and_a_pytest_selection_run_from_their_copies(tmp_path):
+    (cell,) = load_matrix("default").select([CPU_CELL])
+    with built_horovod(releases(), "v0.28.1", cell, tmp_path / "run") as (bench, build):
+        environment, variables = bench.stack.environment, dict(bench.stack.expose(build).variables)
+    install = ["python", "-m", "pip", "install", "--target", "extra", "pytest<8.4"]
+    mirror = {"PIP_INDEX_URL": network.package_index(), "PIP_CERT": str(network.ca_bundle() or "")}
+    assert environment.run(Task(install, tmp_path, 600, mirror)).ok
+    variables["PYTHONPATH"] += f":{tmp_path}/extra"
+    (mine := tmp_path / "mine").mkdir()
+    (file := mine / "test_size.py").write_text(SIZES)
+    probes = [UsersFunction("ours", file, "test_two", ranks) for ranks in (2, 3)]
+    probes += [PytestSelection("ours", (file.name,), mine, ranks) for ranks in (2, 3)]
+
+    ran = [alone(probe, environment, variables, tmp_path) for probe in probes]
+
+    assert [(it.status, "3 ranks" in it.output) for it in ran] == [(0, False), (1, True)] * 2
+
+
+def alone(probe, environment, variables, directory, nccl_library=None):
+    """The probe's own command, in an environment that is already there."""
+    built, copy = Built(Cell("it"), "", nccl_library, on_gpus=False), directory / "probe"
+    launch = write_probe(Setup(*[None] * 5), probe, built, copy)
+    argv = [it.replace(PYTHON, "python").replace(PROBE, str(copy)) for it in launch.argv]
+    completed = environment.run(Task(argv, directory, 600, variables))
+    print(completed.output)
+    return completed
