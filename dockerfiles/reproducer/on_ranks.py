@@ -15,7 +15,7 @@ STATUSES = {"pass": 0, "not-run": 125, "infra": 125}
 def show(outcome: dict) -> int:
     for table in outcome["evidence"]:
         rows = [row for row in [table["columns"], *table["rows"]] if any(row)]
-        widths = [max(map(len, column)) for column in zip(*rows)]  # noqa: B905  # Python 3.7
+        widths = [max(map(len, column)) for column in zip(*rows)]
         print(f"{table['title']}:")
         for row in rows:
             print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,1 +1,0 @@
-"""Command lines that start a program on several ranks."""
