@@ -64,7 +64,14 @@ def test_the_python_that_removed_a_method_is_found(tmp_path):
         "--runtime",
         "conda",
     ]
-    flags = [*check, "--at", "none", *matrix_of(tmp_path / "matrix.toml", one=[])]
+    flags = [
+        *check,
+        "--expect",
+        "isAlive",
+        "--at",
+        "none",
+        *matrix_of(tmp_path / "matrix.toml", one=[]),
+    ]
     ran = stackbisect("bisect", "--axis", "python", "3.8", "3.11", *flags, out=tmp_path / "out")
     assert (ran.code, versions(ran)) == (0, ["3.9"])
 

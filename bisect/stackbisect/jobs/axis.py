@@ -31,11 +31,14 @@ from stackbisect.wording import count
 
 @dataclass(frozen=True)
 class AxisRequest:
+    """A shared build does without the PyPI packages `also_moving` too, as an earlier one did."""
+
     axis: Axis
     commit: str
     probes: Sequence[Probe]
     method: Method
     out: Path | None = None
+    also_moving: frozenset[str] = frozenset()
 
 
 def bisect_axis(
@@ -44,7 +47,7 @@ def bisect_axis(
     axis, options = request.axis, request.method.options
     setup = replace(setup, runtimes=(axis.runtime,))
     labels = [axis.label(release) for release in axis.releases]
-    moving = {axis.package.name} if axis.package.kind is Kind.PYPI else set()
+    moving = {axis.package.name, *request.also_moving} if axis.package.kind is Kind.PYPI else set()
     first = axis.cell_at(axis.releases[0])
     with (
         recorded_run("axis", setup, request.out, write_axis_files) as run,

@@ -153,8 +153,9 @@ class _Triage:
             experiment.variant("new code in the old environment", self._old, new_code),
             experiment.variant("old code in the new environment", self._new, old_code),
         )
-        corners = Corners(*(known.get(label) or judge.like_new(label) for label in crossed))
-        if not known.keys() & set(crossed):
+        first, second = (known.get(label) or judge.like_new(label) for label in crossed)
+        corners = Corners(first, second, crossed=known.keys().isdisjoint(crossed))
+        if corners.crossed:
             self._record(experiment.run, corners)
         searches = Searches(experiment, self._probe, request.after_commits, request.after_releases)
         narrowed = None

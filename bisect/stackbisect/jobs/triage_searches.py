@@ -76,7 +76,9 @@ class Searches:
         axis = replace(axis, spare=red.lock.pip if red.lock else ())
         setup.progress.say(f"\nsearching the releases of {moved.name}")
         out = self._run.path / "releases" / moved.name
-        request = AxisRequest(axis, commit, [self._probe], self._experiment.method, out)
+        method, bench = self._experiment.method, self._experiment.bench
+        moving = frozenset(bench.moving if bench.shares_builds else ())
+        request = AxisRequest(axis, commit, [self._probe], method, out, moving)
         found = bisect_axis(setup, request, self._after_releases)
         versions = {axis.label(release): release.version for release in axis.releases}
         blamed = [

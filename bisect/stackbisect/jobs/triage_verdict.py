@@ -40,10 +40,18 @@ _STORIES = {
 
 @dataclass(frozen=True)
 class Corners:
-    """Whether the failure shows with only the code new, and with only the environment new."""
+    """Whether the failure shows with only the code new, and with only the environment new.
+    They are `crossed` if both changed between the runs."""
 
     new_code: Answer
     new_environment: Answer
+    crossed: bool
+
+    @property
+    def story(self) -> str:
+        if self.crossed:
+            return _STORIES[self.new_code, self.new_environment]
+        return f"Only the {'code' if self.blames_code else 'environment'} changed."
 
     @property
     def blames_code(self) -> bool:
@@ -60,7 +68,7 @@ def blame_of(
     searches: Sequence[SearchEnded],
     obstacles: Sequence[str],
 ) -> InquiryConcluded:
-    reason = " ".join([_STORIES[corners.new_code, corners.new_environment], *obstacles])
+    reason = " ".join([corners.story, *obstacles])
     if not (corners.blames_code or corners.blames_environment):
         headline = "Code and environment cannot be told apart"
         return InquiryConcluded(Outcome.INCONCLUSIVE, headline, reason, Blame.UNKNOWN)

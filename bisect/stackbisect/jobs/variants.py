@@ -67,7 +67,7 @@ class VariantBench:
         moving: Collection[str],
         cleanup: ExitStack,
     ) -> None:
-        self._setup, self._run, self._moving, self._cleanup = setup, run, moving, cleanup
+        self._setup, self._run, self.moving, self._cleanup = setup, run, moving, cleanup
         self.gpus = gpus
         self.rebuilds = False
         self.last_built: str | None = None
@@ -187,7 +187,7 @@ class VariantBench:
             return None
         own = cell_with_packages(project, replace(place.cell, packages=replace(added, pip=())))
         log = self._run.new_log("requirements", place.cell.id)
-        bare = build_lock(place.lock, pip_specs(own), added.pip, self._moving, log)
+        bare = build_lock(place.lock, pip_specs(own), added.pip, self.moving, log)
         return None if (bare, commit) in self._too_bare else bare
 
     def _workbench(self, place: Place, bare: Lock | None) -> Workbench:
