@@ -95,6 +95,18 @@ def test_a_change_that_does_not_build_alone_is_a_cure_but_is_not_shown_to_be_a_c
     assert (result.cure, result.alone, result.causes) == ((9,), Alone.TEACH_NOTHING, ())
 
 
+def test_a_line_that_leans_on_a_rewrite_is_named_alone():
+    rewrite = set(range(1, 30))
+
+    def check(applied):
+        if 0 < len(applied & rewrite) < len(rewrite):
+            return (Status.BUILD_FAILED,)
+        return fails_if(lambda it: rewrite | {0} <= it)(applied)
+
+    result = narrowed(check)
+    assert (result.cure, result.alone, result.causes) == ((0,), Alone.PASS, ())
+
+
 def test_another_failure_is_neither_a_pass_nor_the_failure():
     def check(applied):
         if (3 in applied) != (50 in applied):

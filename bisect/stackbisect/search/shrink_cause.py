@@ -15,8 +15,8 @@ from stackbisect.search.shrink import Answer, BudgetSpentError, shrink
 Change = TypeVar("Change", bound=Hashable)
 
 # A cause that leans on a rewrite would grow to the whole rewrite, which explains nothing. The sign
-# is that trials which teach nothing outnumber the others, by this many.
-_LEAD_TO_GIVE_UP = 6
+# is trials that teach nothing: this many from the very start, or this many in all.
+_UNKNOWN_AT_FIRST, _UNKNOWN_IN_ALL = 4, 16
 
 
 class Subject(Protocol[Change]):
@@ -124,15 +124,14 @@ class Narrowing(Generic[Change]):
 
     def _beside(self, cure: tuple[Change, ...]) -> list[tuple[Change, ...]]:
         """The cause, where the cure's changes fail only together with others."""
-        lead = 0
+        answers: list[Answer] = []
 
         def complete(others: tuple[Change, ...]) -> Answer:
-            nonlocal lead
-            if lead >= _LEAD_TO_GIVE_UP:
+            unknown = answers.count(Answer.UNKNOWN)
+            if unknown >= (_UNKNOWN_AT_FIRST if unknown == len(answers) else _UNKNOWN_IN_ALL):
                 raise BudgetSpentError
-            answer = self._subject.causes((*cure, *others))
-            lead += 1 if answer is Answer.UNKNOWN else -1
-            return answer
+            answers.append(self._subject.causes((*cure, *others)))
+            return answers[-1]
 
         others, minimal = self._shrink(self._subject.others(cure), complete)
         if not minimal:
