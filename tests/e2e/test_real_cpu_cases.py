@@ -27,7 +27,7 @@ def bisect(tmp_path):
         ("0.21.2", "0.22.1", "fix", "training/broadcast-optimizer", "0.22.0", "from root 1"),
         ("0.25.0", "0.26.0", "regression", "build", "0.26.0", "No module named 'packaging'"),
         ("0.26.0", "0.26.1", "fix", "build", "0.26.1", "No module named 'packaging'"),
-        ("0.23.0", "0.24.0", "fix", "collective/barrier", "0.24.0", "next to an allgather"),
+        ("0.23.0", "0.24.0", "fix", "collective/barrier", "0.24.0", "is killed by SIGSEGV"),
         ("0.22.0", "0.24.0", "fix", "collective/join", "0.23.0", "the wrong last rank"),
     ],
 )
