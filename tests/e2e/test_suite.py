@@ -35,6 +35,8 @@ def test_with_mpi_a_clean_stack_passes_and_each_fault_is_named(mpi_stack, ranks)
 def test_horovod_trains_under_srun(mpi_stack, slurm):
     asked = ["--probe=training/average", "--probe=launcher/srun"]
     ran = mpi_stack.probe("--launcher=srun", *asked, env=slurm)
+    if "Invalid MPI type 'pmix'" in ran.text:
+        pytest.skip("Slurm cannot load PMIx (Debian: libpmix-dev)")
     assert ran.code == 0 and "srun, Horovod and torch agree on 2 ranks" in ran.text
 
 

@@ -10,7 +10,6 @@ from stackbisect.cli import options, search_flags
 from stackbisect.cli.inquiry_summary import conclude, print_sides
 from stackbisect.cli.terminal import Terminal
 from stackbisect.config.cell import Cell
-from stackbisect.config.matrix import load_matrix
 from stackbisect.config.project import Project
 from stackbisect.errors import ExitCode, UsageError, suggest
 from stackbisect.jobs.compare import CompareRequest, compare
@@ -68,7 +67,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
 def _kind(args: argparse.Namespace, name: str) -> str:
     if name.startswith(_IMAGE_PREFIX):
         return _IMAGE
-    matrix = load_matrix(args.matrix or options.DEFAULT_MATRIX)
+    matrix = options.matrix_from(args)
     ids = [*(cell.id for cell in matrix.cells), *(dropped.id for dropped in matrix.dropped)]
     # os.path answers False where Path raises, as for a name that is too long.
     if os.path.exists(name) and name not in ids:  # noqa: PTH110
@@ -106,7 +105,7 @@ def _sides(args: argparse.Namespace, kind: str, project: Project, terminal: Term
 
 
 def _cell(args: argparse.Namespace, name: str) -> Cell:
-    cells = load_matrix(args.matrix or options.DEFAULT_MATRIX).select([name])
+    cells = options.matrix_from(args).select([name])
     if len(cells) > 1:
         names = ", ".join(cell.id for cell in cells[:5])
         raise UsageError(f"{name} matches {len(cells)} cells.", f"Name one: {names}.")

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from stackbisect.cli import options
 from stackbisect.cli.terminal import Terminal
-from stackbisect.config.matrix import load_matrix
 from stackbisect.errors import ExitCode, UsageError
 from stackbisect.jobs.images import Action, Images
 from stackbisect.jobs.images_prune import find_images, prune
@@ -49,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     _check_flags(args)
-    cells = load_matrix(args.matrix or options.DEFAULT_MATRIX).select(args.cell)
+    cells = options.matrix_from(args).select(args.cell)
     docker = DockerRuntime(options.runtime_options(args))
     # Without a daemon, say so once and before a source is fetched.
     daemon = None if args.action == "render" else docker.daemon

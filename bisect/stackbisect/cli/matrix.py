@@ -10,7 +10,7 @@ from stackbisect.cli.exit_codes import EXIT_CODES
 from stackbisect.cli.matrix_output import print_grid, print_plan
 from stackbisect.cli.probe_choice import PROBE_HELP, chosen_probes
 from stackbisect.cli.terminal import Terminal
-from stackbisect.config.matrix import Matrix, load_matrix
+from stackbisect.config.matrix import Matrix
 from stackbisect.config.project import Project
 from stackbisect.errors import ExitCode
 from stackbisect.host import detect_host
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     project = options.project_from(args)
     matrix = _matrix(args).for_project(project)
-    probes = chosen_probes(args, project, matrix)
+    probes = chosen_probes(args, project)
     check_probe_names(matrix)
     if args.list:
         if args.lock:
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
 def _matrix(args: argparse.Namespace) -> Matrix:
     if args.runtime == "host" and not (args.matrix or args.cell):
         return Matrix(Path("host"), (host_cell(detect_host()),))
-    return load_matrix(args.matrix or options.DEFAULT_MATRIX)
+    return options.matrix_from(args)
 
 
 def _list(args: argparse.Namespace, project: Project, matrix: Matrix, terminal: Terminal) -> None:

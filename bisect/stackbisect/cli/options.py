@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from stackbisect.config.cell import Cell
-from stackbisect.config.matrix import load_matrix
+from stackbisect.config.matrix import Matrix, load_matrix
 from stackbisect.config.project import Project, load_project
 from stackbisect.errors import UsageError
 from stackbisect.host import detect_host
@@ -93,9 +93,18 @@ def require_something_to_check(probes: Sequence[Probe], project: Project) -> Non
         )
 
 
+def matrix_from(args: argparse.Namespace) -> Matrix:
+    """Read once for each command: it may be large, or a pipe."""
+    name = args.matrix or DEFAULT_MATRIX
+    read: dict[str, Matrix] = vars(args).setdefault("matrices_read", {})
+    if name not in read:
+        read[name] = load_matrix(name)
+    return read[name]
+
+
 def one_cell(args: argparse.Namespace) -> Cell:
     """The cell that `--cell` names, or else the matrix's first."""
-    cells = load_matrix(args.matrix or DEFAULT_MATRIX).select([args.cell] if args.cell else [])
+    cells = matrix_from(args).select([args.cell] if args.cell else [])
     if not cells:
         raise UsageError("The matrix has no cells.", "`stackbisect matrix --list` says why.")
     if args.cell and len(cells) > 1:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from stackbisect.config.matrix import Matrix, load_matrix
+from stackbisect.cli import options
 from stackbisect.config.project import Project
 from stackbisect.errors import UsageError
 from stackbisect.probes.base import Probe
@@ -12,13 +12,9 @@ from stackbisect.probes.table import HEADINGS, find_probes
 PROBE_HELP = f"a check, a family or a glob: {', '.join(HEADINGS)}; repeatable"
 
 
-def chosen_probes(
-    args: argparse.Namespace, project: Project, matrix: Matrix | None = None
-) -> list[Probe]:
+def chosen_probes(args: argparse.Namespace, project: Project) -> list[Probe]:
     """Those of the three flags; or else the project's, and those that the matrix declares."""
-    if matrix is None and getattr(args, "matrix", None):
-        matrix = load_matrix(args.matrix)
-    declared = matrix.probes if matrix else ()
+    declared = options.matrix_from(args).probes if getattr(args, "matrix", None) else ()
     probes = find_probes(args.probe or (), declared)
     if args.script:
         if not args.script.is_file():

@@ -12,7 +12,7 @@ from stackbisect.jobs.setup import Setup
 from stackbisect.jobs.workbench import Reading, Workbench
 from stackbisect.observation import Device
 from stackbisect.probes.base import Probe
-from stackbisect.probes.ranks import DEFAULT_RANKS
+from stackbisect.probes.in_cell.settings import DEFAULT_RANKS
 from stackbisect.record.events import TrialRan
 from stackbisect.search.model import Options, Step, Trial
 
@@ -56,7 +56,7 @@ class TrialsOn(Generic[SomeBench]):
         patterns: Patterns,
         device: Device | None = None,
     ) -> None:
-        self._progress, self.bench, self._patterns = setup.progress, bench, patterns
+        self._progress, self.bench, self.patterns = setup.progress, bench, patterns
         enough_gpus = len(bench.gpus.uuids) >= (setup.ranks or DEFAULT_RANKS)
         self._device = device or (Device.GPU if enough_gpus else Device.CPU)
         self._any_gpu = device or (Device.GPU if bench.gpus.uuids else Device.CPU)
@@ -86,7 +86,7 @@ class TrialsOn(Generic[SomeBench]):
         device = self._any_gpu if probe.traits.one_gpu_is_enough else self._device
 
         def one(commit: str) -> TrialRan:
-            trial = self.bench.trial(commit, probe, device, self._patterns.read, build_tries, along)
+            trial = self.bench.trial(commit, probe, device, self.patterns.read, build_tries, along)
             if not quiet:
                 self.show(trial)
             return trial
@@ -98,7 +98,7 @@ class TrialsOn(Generic[SomeBench]):
     def meaning(self, trial: TrialRan) -> Trial:
         """A revision's build is charged to its first trial."""
         build = None if trial.commit in self._charged else self.bench.built(trial.commit)
-        meant = self._patterns.meaning(trial, build)
+        meant = self.patterns.meaning(trial, build)
         if build:
             self._charged.add(trial.commit)
         if meant.build_seconds is not None:

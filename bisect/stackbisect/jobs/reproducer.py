@@ -107,7 +107,7 @@ def _case_of(finding: Finding) -> Case:
         side(good),
         side(bad),
         bad[0].device,
-        finding.trials._patterns,
+        finding.trials.patterns,
         tuple(facts),
         rate,
     )

@@ -18,10 +18,9 @@ from stackbisect.probes.base import Probe
 from stackbisect.probes.commands import BuildAlone, Script, ShellCommand
 from stackbisect.probes.declared import PytestSelection
 from stackbisect.probes.export import export_for, suite_source
-from stackbisect.probes.in_cell.settings import Settings
+from stackbisect.probes.in_cell.settings import DEFAULT_RANKS, Settings
 from stackbisect.probes.kernel_coverage import KernelCoverage, driver_branch
 from stackbisect.probes.nccl_loaded import NcclLoaded
-from stackbisect.probes.ranks import DEFAULT_RANKS
 from stackbisect.probes.suite import UsersFunction
 from stackbisect.resources import shipped
 

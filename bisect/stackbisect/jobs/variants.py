@@ -197,5 +197,5 @@ class VariantBench:
         if place.unset:
             stack.environment = Unsetting(stack.environment, place.unset)
         bench = Workbench(setup, stack, self._run, self._cleanup.enter_context(work_directory()))
-        bench._usual = self._usual  # So that one fault has one signature in every variant.
+        bench.usual = self._usual  # So that one fault has one signature in every variant.
         return bench

@@ -57,7 +57,7 @@ class Workbench:
         self._revision_turns: dict[str, threading.RLock] = defaultdict(threading.RLock)
         self._gpu_turn = threading.Lock()
         self._pristine: dict[str, Pristine] = {}
-        self._usual: dict[str, Usual] = {}
+        self.usual: dict[str, Usual] = {}  # By probe. Workbenches may share it.
         self._seen_early: dict[tuple[str, bool, str], _Seen] = {}
         self.last_built: str | None = None
         self.rebuilds = False  # Whether only the last build can be run.
@@ -149,9 +149,9 @@ class Workbench:
         except InfraError as error:
             observations = [Observation(Verdict.INFRA, str(error))] * len(probes)
         output = "".join(outputs)
-        if probe.name not in self._usual:  # Fixed by the first run, so that signatures stay put.
+        if probe.name not in self.usual:  # Fixed by the first run, so that signatures stay put.
             passed = observations[0].verdict is Verdict.PASS
-            self._usual[probe.name] = Usual.of(output) if passed else Usual()
+            self.usual[probe.name] = Usual.of(output) if passed else Usual()
         failed = any(observation.verdict.is_failure for observation in observations)
         if not failed or probe.traits.static or probe.traits.needs_checkout:
             remove_tree(scratch)  # Otherwise it is where the logged command runs.
@@ -176,7 +176,7 @@ class Workbench:
             reads=(cache_directory("mirrors"), *exposure.reads),
             checkout=self._checkout(commit, build) if probe.traits.needs_checkout else None,
             nccl_library=exposure.nccl_library,
-            usual=self._usual.get(probe.name, Usual()),
+            usual=self.usual.get(probe.name, Usual()),
             settings=setup.suite,
         )
 

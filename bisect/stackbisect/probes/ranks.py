@@ -7,11 +7,8 @@ from pathlib import Path
 from stackbisect.observation import Observation
 from stackbisect.probes.base import Target
 from stackbisect.probes.exit_status import judge_exit
-from stackbisect.probes.in_cell import settings
 from stackbisect.probes.suite_run import as_observation, run_suite
 from stackbisect.process import Completed
-
-DEFAULT_RANKS = settings.DEFAULT_RANKS
 
 
 def run_on_ranks(

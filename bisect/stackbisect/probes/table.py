@@ -36,10 +36,6 @@ def find_probes(patterns: Sequence[str], declared: Sequence[DeclaredProbe] = ())
     return list(chosen.values())
 
 
-def find_probe(name: str) -> Probe:
-    return find_probes([name])[0]
-
-
 def _figure(pattern: str, names: Sequence[str]) -> Probe:
     if not (pattern.startswith("speed/") and pattern.count("/") > 1):
         raise UsageError(f"There is no probe {pattern!r}.", suggest(pattern, names))
