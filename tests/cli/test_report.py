@@ -38,6 +38,9 @@ def printed(program, busbw, nodes=2, old=False, wrong=0):
     )
 
 
+CUT = printed("all_reduce", 12).partition("# Out of bounds")[0]
+
+
 def report(tmp_path, text, *flags, encoding="utf-8"):
     (tmp_path / "saved.txt").write_text(text, encoding=encoding)
     return stackbisect("report", tmp_path / "saved.txt", *flags, out=tmp_path / "out")
@@ -72,12 +75,22 @@ def test_eight_gpus_behind_one_card_are_at_the_limit(tmp_path):
             "2 worlds",
         ),
         ("8 2 float sum 1 1 0 0 1 1 0 0", [], 2, "does not list its devices"),
+        (
+            CUT + "node0: Test NCCL failure common.cu:1 'unhandled system error'",
+            [],
+            1,
+            "failed: Test",
+        ),
+        (CUT.replace("  0\n", "  4096\n"), [], 1, "wrong values in allreduce"),
+        (CUT, [], 0, "cut short"),
+        (printed("all_reduce", 12), ["--topology=transport=infiniband"], 4, "NCCL_DEBUG=INFO"),
+        (printed("all_reduce", 12), ["--topology=nodes=4,gpus-per-node=4"], 0, "on 2 x 8 GPUs"),
         ("hello", [], 2, "holds neither"),
         ('stackbisect-result: {"schema": 1, "job": "pro', [], 2, "cut short"),
         ('{"schema": 2, "job": "probe"}', [], 2, "a later stackbisect"),
         ("", ["--topology=cards=0"], 2, "cards is '0'"),
     ],
-    ids=range(13),
+    ids=range(18),
 )
 def test_each_kind_of_output_gets_its_answer(tmp_path, text, flags, code, words):
     ran = report(tmp_path, text, *flags)

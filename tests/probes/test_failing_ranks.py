@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from stackbisect.probes.export import suite_source
+from stackbisect.probes.in_cell.launch.events import Rank
+from stackbisect.probes.in_cell.launch.hangs import describe_hang
 from tests.planted import MPI_OPS
 from tests.stacks import checks_of
 
@@ -59,6 +61,7 @@ def test_the_suite_goes_on_after_a_crash_a_silent_exit_and_a_hang(stack):
         ("raise ValueError('bad sum')", "wrong", "exits with 1: ValueError: bad sum"),
         ("os.kill(os.getpid(), 11)", "crash", "killed by SIGSEGV"),
         ("os._exit(125)", "not-run", "untestable"),
+        ("time.sleep(1); assert 0, 'late'\nelse: os._exit(125)", "wrong", "AssertionError: late"),
     ],
 )
 def test_a_script_is_judged_by_the_rank_that_fails(stack, on_last_rank, verdict, summary):
@@ -67,6 +70,14 @@ def test_a_script_is_judged_by_the_rank_that_fails(stack, on_last_rank, verdict,
     seen = checks_of(stack.probe("--script", script, "--ranks=3"))["script"]
     assert (seen["verdict"], summary in seen["summary"]) == (verdict, True), seen
     assert seen["proof"]["world size"] == "3"
+
+
+def test_a_rank_that_waits_inside_a_call_to_c_is_not_the_one_behind(tmp_path):
+    (tmp_path / "own.py").write_text("work.wait()\nload_the_data()\n")
+    ranks = [Rank(tmp_path / f"{it}.events", {"started": {"rank": it}}) for it in range(2)]
+    for line, rank in enumerate(ranks, 1):
+        rank.file.with_suffix(".stack").write_text(f'File "{tmp_path}/own.py", line {line} in main')
+    assert "rank 1 is behind, at main" in describe_hang(ranks, 2, "").summary
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])

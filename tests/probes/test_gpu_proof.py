@@ -1,6 +1,7 @@
 """What is concluded on GPUs, from stand-ins for the hardware and its driver."""
 
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -98,12 +99,28 @@ def test_a_sum_left_unscaled_is_reported_with_the_drivers_error(stack):
     assert seen["proof"]["driver libraries"] == f"{libraries}/libcuda.so.1"
 
 
-def test_a_torch_that_cannot_use_the_hosts_gpu_fails(stack):
-    (stack.directory / "bin").mkdir()
-    (stack.directory / "bin/nvidia-smi").write_text("#!/bin/sh\necho '450.119.04, Tesla K80'\n")
-    (stack.directory / "bin/nvidia-smi").chmod(0o755)
-    stack.python.write_text(
-        stack.python.read_text().replace(" PATH=", f" PATH={stack.directory}/bin:")
-    )
-    ran = stack.probe("--probe=training/average", "--env=CUDA_VISIBLE_DEVICES=")
-    assert ran.code == 1 and "cannot use this host's GPUs with driver 450.119.04" in ran.text
+@pytest.mark.parametrize(
+    ("nvidia_smi", "words"),
+    [
+        ("echo '450.119.04, Tesla K80'", "cannot use this host's GPUs with driver 450.119.04"),
+        ("echo 'Driver/library version mismatch'; exit 18", "nvidia-smi fails: Driver/library"),
+    ],
+)
+def test_a_host_whose_gpus_cannot_be_used_does_not_pass_on_cpus(stack, nvidia_smi, words):
+    programs = stack.directory / "bin"
+    programs.mkdir()
+    (programs / "nvidia-smi").write_text(f"#!/bin/sh\n{nvidia_smi}\n")
+    (programs / "nvidia-smi").chmod(0o755)
+    stack.python.write_text(stack.python.read_text().replace(" PATH=", f" PATH={programs}:"))
+    ran = stack.probe("--probe=training/average", "--env=CUDA_VISIBLE_DEVICES=GPU-none")
+    assert (ran.code, words in ran.text) == (1, True)
+
+
+def test_a_sweep_may_turn_infiniband_off():
+    settings = Settings(topology={"transport": "infiniband"}, sweeps={"NCCL_IB_DISABLE": ("1",)})
+    context = replace(on_gpus(), settings=settings)
+    jobs = [job for job in CHECKS["speed/allreduce"].plan(context) if "nccl" in job.label]
+    refused = [
+        fallback(Result(job, proof={TRANSPORT: read_transport(SOCKETS)}), context) for job in jobs
+    ]
+    assert list(map(bool, refused)) == [True, False]

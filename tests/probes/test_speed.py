@@ -24,7 +24,9 @@ def allreduce_(tensor, **options):
     return _right["allreduce_"](tensor, **options)
 
 def allgather(tensor, **options):
-    return tensor
+    gathered = _right["allgather"](tensor, **options)
+    gathered[1:-1] = 0
+    return gathered
 """
 
 
@@ -84,6 +86,11 @@ def test_nccl_far_behind_gloo_is_slow_and_the_sweep_says_what_helps():
     assert judge_curves([curve("nccl", 10), curve("gloo", 1)], None).verdict == "pass"
     small = [curve("nccl", 0.1, size=1024), curve("gloo", 1, size=1024)]
     assert judge_curves(small, None).verdict == "pass"
+
+
+def test_horovods_cycle_is_not_held_against_it_on_a_fast_link():
+    assert judge_curves([curve("horovod", 40), curve("nccl", 230)], None).verdict == "pass"
+    assert judge_curves([curve("horovod", 10), curve("nccl", 230)], None).verdict == "slow"
 
 
 def test_links_that_were_only_detected_never_make_a_run_slow():

@@ -5,7 +5,6 @@ import pytest
 from tests.commands import stackbisect
 from tests.stacks import checks_of
 
-CELL = '[axes]\ncuda = "none"\n'
 MATRIX = """
 [[probe]]
 name = "ours/script"
@@ -66,7 +65,7 @@ def test_scripts_functions_and_pytest_selections_run_on_ranks(stack):
     (ours / "checks").mkdir(parents=True)
     for name, text in FILES.items():
         (ours / "checks" / name).write_text(text)
-    (ours / "matrix.toml").write_text(CELL + MATRIX)
+    (ours / "matrix.toml").write_text(MATRIX)
     ran = stack.probe("--matrix", ours / "matrix.toml", "--probe=ours")
     script, right, wrong, failing, skipped = checks_of(ran).values()
     assert (script["verdict"], script["proof"]["world size"]) == ("pass", "1")
@@ -96,6 +95,6 @@ def test_scripts_functions_and_pytest_selections_run_on_ranks(stack):
     ],
 )
 def test_a_wrong_table_is_refused(tmp_path, table, words):
-    (tmp_path / "matrix.toml").write_text(CELL + table)
+    (tmp_path / "matrix.toml").write_text(table)
     ran = stackbisect("probe", "--list", "--matrix", tmp_path / "matrix.toml")
     assert (ran.code, words in ran.text) == (2, True)

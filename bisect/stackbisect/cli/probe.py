@@ -9,6 +9,7 @@ from stackbisect.cli.exit_codes import EXIT_CODES
 from stackbisect.cli.probe_choice import PROBE_HELP, chosen_probes
 from stackbisect.cli.probe_summary import print_result
 from stackbisect.cli.terminal import Terminal
+from stackbisect.config.matrix import load_probes
 from stackbisect.config.project import Project
 from stackbisect.errors import ExitCode, UsageError
 from stackbisect.jobs.probe import Request, probe
@@ -58,7 +59,10 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         return ExitCode.OK
     if args.list and not args.probe:
         args.probe = ["*"]
-    probes = _runnable(chosen_probes(args, Project(name="stack", probes=(catalogue.DEFAULT,))))
+    project = Project(name="stack", probes=(catalogue.DEFAULT,))
+    probes = _runnable(
+        chosen_probes(args, project, load_probes(args.matrix) if args.matrix else ())
+    )
     if args.list:
         terminal.say("\n".join(each.name for each in probes))
         return ExitCode.OK

@@ -1,8 +1,10 @@
 """From `--probe`, `--script` and `--run` to the probes that they name."""
 
 import argparse
+from collections.abc import Sequence
 
 from stackbisect.cli import options
+from stackbisect.config.declared_probes import DeclaredProbe
 from stackbisect.config.project import Project
 from stackbisect.errors import UsageError
 from stackbisect.probes.base import Probe
@@ -12,9 +14,12 @@ from stackbisect.probes.table import HEADINGS, find_probes
 PROBE_HELP = f"a check, a family or a glob: {', '.join(HEADINGS)}; repeatable"
 
 
-def chosen_probes(args: argparse.Namespace, project: Project) -> list[Probe]:
+def chosen_probes(
+    args: argparse.Namespace, project: Project, declared: Sequence[DeclaredProbe] | None = None
+) -> list[Probe]:
     """Those of the three flags; or else the project's, and those that the matrix declares."""
-    declared = options.matrix_from(args).probes if getattr(args, "matrix", None) else ()
+    if declared is None:
+        declared = options.matrix_from(args).probes if getattr(args, "matrix", None) else ()
     probes = find_probes(args.probe or (), declared)
     if args.script:
         if not args.script.is_file():

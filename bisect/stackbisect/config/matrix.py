@@ -11,7 +11,7 @@ from stackbisect.config.cell import BaseKind, Cell, Packages
 from stackbisect.config.cell_id import cell_id
 from stackbisect.config.choice import Choice, make_cell
 from stackbisect.config.declared_probes import DeclaredProbe
-from stackbisect.config.matrix_file import Axes, ExpectedFailure, MatrixFile, Selector
+from stackbisect.config.matrix_file import Axes, ExpectedFailure, MatrixFile, ProbesFile, Selector
 from stackbisect.config.project import Project
 from stackbisect.config.toml_file import read_toml
 from stackbisect.errors import UsageError, suggest
@@ -125,6 +125,11 @@ def load_matrix(name_or_path: str) -> Matrix:
         expected,
         file.probe,
     )
+
+
+def load_probes(name_or_path: str) -> tuple[DeclaredProbe, ...]:
+    """Those of a matrix file, which then needs no cells."""
+    return read_toml(_locate(name_or_path), ProbesFile).probe
 
 
 def _with_topology(candidate: _Candidate, file: MatrixFile) -> Cell:

@@ -161,7 +161,7 @@ class Topology(Selector):
         return self
 
 
-class MatrixFile(Section):
+class ProbesFile(Section):
     defaults: Defaults = Defaults()
     axes: Axes | None = None
     include: tuple[Include, ...] = ()
@@ -177,6 +177,8 @@ class MatrixFile(Section):
             raise invalid(f"two probes are named {twice!r}", "Rename one.")
         return self
 
+
+class MatrixFile(ProbesFile):
     @model_validator(mode="after")
     def _refuse_to_be_empty(self) -> Self:
         if self.axes is None and not self.include:

@@ -69,7 +69,8 @@ def _run_suite(
 ) -> None:
     """With no checks, it still describes the stack."""
     marks, done = tuple(f"{PROGRESS_MARK}{check.name}: " for check in checks), itertools.count(1)
-    with progress.activity(f"running {count(len(checks), 'check')}") as on_percent:
+    label = f"running {count(len(checks), 'check')}" if checks else "looking at the stack"
+    with progress.activity(label) as on_percent:
 
         def watch(line: str) -> None:
             if line.startswith(marks):

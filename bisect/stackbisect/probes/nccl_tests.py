@@ -11,12 +11,20 @@ from stackbisect.probes.in_cell.bandwidth import COLLECTIVES, bound, bus_factor
 from stackbisect.probes.in_cell.judges.speed import Curve, judge_curves
 from stackbisect.probes.in_cell.judges.timings import Timing
 from stackbisect.probes.in_cell.outcome import Table
-from stackbisect.probes.in_cell.proof import TRANSPORT, read_transport, sockets_for_infiniband
-from stackbisect.probes.in_cell.topology import Topology, settle
+from stackbisect.probes.in_cell.proof import (
+    TRANSPORT,
+    UNUSED,
+    read_transport,
+    sockets_for_infiniband,
+)
+from stackbisect.probes.in_cell.topology import INFINIBAND, Topology, settle
 from stackbisect.probes.suite_run import as_observation
 from stackbisect.search.signature import bare_lines
 
-_PROGRAM = re.compile(r"([a-z_]+)_perf")
+_PROGRAM = re.compile(
+    r"(all_reduce|all_gather|alltoallv?|reduce_scatter|reduce|broadcast|gather|scatter|sendrecv"
+    r"|hypercube)_perf"
+)
 _DEVICE = re.compile(r"#\s+Rank\s+(\d{1,7})\s.*?Pid\s+\d+ on\s+(\S+) device")
 _NUMBER = r"\d{1,15}(?:\.\d+)?(?:e[+-]\d{1,2})?"
 _RESULT = rf"\s+({_NUMBER})\s+({_NUMBER})\s+({_NUMBER})\s+({_NUMBER}|N/A)"
@@ -26,6 +34,7 @@ _ROW = re.compile(
     rf"{_RESULT}{_RESULT}(?:\s+[\d-]+ [\d:]+)?\s*"
 )
 _OUT_OF_BOUNDS = re.compile(r"Out of bounds values\s*:\s*([1-9]\d*)")
+_FAILURE = re.compile(r"Test (?:NCCL |CUDA )?failure.*|exited on signal.*|Segmentation fault")
 _ENDS_A_TEST = re.compile(r"(?m)(?<=# Avg bus bandwidth)")
 
 
@@ -36,6 +45,7 @@ class _Row:
     seconds: float
     algbw: float
     busbw: float
+    wrong: int
 
 
 def judge_nccl_tests(
@@ -45,7 +55,8 @@ def judge_nccl_tests(
     judged: dict[str, Observation] = {}
     for test in _ENDS_A_TEST.split(text):
         test = re.sub(r".*Collective test concluded.*", "", test)  # It names the one before.
-        if rows := sorted(_rows(test), key=lambda row: row.size):
+        rows = sorted(_rows(test), key=lambda row: row.size)
+        if rows or (_FAILURE.search(test) and _DEVICE.search(test)):
             name, observation = _judge(test, rows, file_name, declared, collective)
             repeats = sum(known.startswith(f"speed/{name}") for known in judged)
             judged[f"speed/{name}" + f"-{repeats + 1}" * bool(repeats)] = observation
@@ -55,10 +66,20 @@ def judge_nccl_tests(
 def _rows(test: str) -> Iterator[_Row]:
     for found in filter(None, map(_ROW.fullmatch, bare_lines(test))):
         row = _Row(
-            int(found[1]), found[2] or "", float(found[3]) / 1e6, float(found[4]), float(found[5])
+            int(found[1]),
+            found[2] or "",
+            float(found[3]) / 1e6,
+            float(found[4]),
+            float(found[5]),
+            _wrong_values(found[6], found[10]),
         )
         if row.size and row.seconds:
             yield row
+
+
+def _wrong_values(*columns: str) -> int:
+    """Old versions print the largest error there, which is never a whole number of digits."""
+    return sum(int(column) for column in columns if column.isdigit())
 
 
 def _judge(
@@ -69,8 +90,13 @@ def _judge(
     collective: str | None,
 ) -> tuple[str, Observation]:
     devices = _DEVICE.findall(test)
-    programs = _PROGRAM.findall(test) or _PROGRAM.findall(file_name)
-    named = programs[-1].replace("_", "") if programs else collective
+    in_text, in_name = (
+        [it.replace("_", "") for it in _PROGRAM.findall(text)] for text in (test, file_name)
+    )
+    named = next(filter(None, [collective, *in_text[::-1], *in_name]), None)
+    if failure := _FAILURE.search(test):
+        summary = f"nccl-tests failed: {failure[0][:200]}"
+        return named or "nccl-tests", Observation(Verdict.CRASH, summary, "crash: nccl-tests")
     if len(devices) > 1 and {rank for rank, _ in devices} == {"0"}:
         summary = (
             f"nccl-tests ran as {len(devices)} worlds of size 1, so nothing was sent: it was built "
@@ -79,12 +105,19 @@ def _judge(
         return named or "nccl-tests", Observation(Verdict.WRONG, summary, "wrong: separate worlds")
     topology = _topology(devices, declared)
     name = named or _recognise(rows[-1], topology.ranks)
-    if wrong := _OUT_OF_BOUNDS.search(test):
-        summary = f"nccl-tests found {wrong[1]} wrong values in {name}"
+    footer = _OUT_OF_BOUNDS.search(test)
+    if wrong := sum(row.wrong for row in rows) or (footer and footer[1]):
+        summary = f"nccl-tests found {wrong} wrong values in {name}"
         return name, Observation(Verdict.WRONG, summary, "wrong: values")
     if name not in COLLECTIVES or topology.ranks < 2:
         reason = f"there is no bound for {name}" if topology.ranks > 1 else "it ran on one rank"
         return name, Observation(Verdict.NOT_RUN, reason)
+    return name, _judge_timings(name, test, rows, topology, declared)
+
+
+def _judge_timings(
+    name: str, test: str, rows: Sequence[_Row], topology: Topology, declared: Mapping[str, str]
+) -> Observation:
     factor, transport = bus_factor(name, topology.ranks), read_transport(test)
     if not _has_factor(rows[-1], factor):
         raise UsageError(
@@ -98,10 +131,19 @@ def _judge(
     )
     if sockets := sockets_for_infiniband(transport, declared):
         outcome = replace(sockets, evidence=outcome.evidence)
+    elif (
+        outcome.verdict == Verdict.PASS
+        and declared.get("transport") == INFINIBAND
+        and transport == UNUSED
+    ):
+        unknown = "whether it used InfiniBand shows only with NCCL_DEBUG=INFO"
+        outcome = replace(outcome, verdict=Verdict.NOT_RUN, summary=f"{outcome.summary}; {unknown}")
+    if "Avg bus bandwidth" not in test:
+        outcome = replace(outcome, caveat=f"The output is cut short. {outcome.caveat}".strip())
     proof = {"world size": str(topology.ranks), "nodes": str(topology.nodes)}
     proof |= {TRANSPORT: transport} if "NCCL INFO" in test else {}
     summary = f"{name} on {topology.nodes} x {topology.per_node} GPUs: {outcome.summary}"
-    return name, as_observation(asdict(replace(outcome, summary=summary, proof=proof)))
+    return as_observation(asdict(replace(outcome, summary=summary, proof=proof)))
 
 
 def _without_intervals(table: Table) -> Table:
@@ -116,6 +158,10 @@ def _topology(devices: Sequence[tuple[str, str]], declared: Mapping[str, str]) -
         raise UsageError(
             "The output does not list its devices.", "Add --topology nodes=N,gpus-per-node=G."
         )
+    if ranks:
+        declared = {
+            key: it for key, it in declared.items() if key not in ("nodes", "gpus-per-node")
+        }
     return settle(declared, ranks or stated, len({host for _, host in devices}), {})
 
 

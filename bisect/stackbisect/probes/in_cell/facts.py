@@ -11,7 +11,8 @@ class Facts:
     """`torch` and `horovod` are versions, and `mpirun` and `srun` what they say of themselves.
 
     Each is empty where absent. `gpus` are those that torch can use, and `host_gpus` those of
-    nvidia-smi. `slurm` are the caller's variables that srun needs.
+    nvidia-smi, or `driver_error` what it says when it fails.
+    `slurm` are the caller's variables that srun needs.
     """
 
     torch: str = ""
@@ -28,3 +29,4 @@ class Facts:
     slurm: Mapping[str, str] = field(default_factory=dict)
     driver: str = ""
     host_gpus: Sequence[str] = ()
+    driver_error: str = ""

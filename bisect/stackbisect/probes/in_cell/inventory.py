@@ -29,7 +29,7 @@ def describe_stack(facts: Facts, variables: Mapping[str, str]) -> dict[str, dict
         "system": platform.platform(),
         "python": platform.python_version(),
         "cores": str(len(os.sched_getaffinity(0))),
-        "driver": facts.driver or "none",
+        "driver": facts.driver or facts.driver_error or "none",
         "GPUs": tally(facts.host_gpus),
         "MPI": facts.mpirun.partition("\n")[0] or "none",
     }

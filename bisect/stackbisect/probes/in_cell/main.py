@@ -41,7 +41,9 @@ def main(work: Path, arguments: Sequence[str]) -> int:
     if args.list:
         print("\n".join(check.name for check in checks))
         return 0
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As it is under nohup.
+            signal.signal(number, signal.default_int_handler)
     try:
         context = _prepare(args, work)
         if args.program:
@@ -102,9 +104,8 @@ def _prepare(args: argparse.Namespace, work: Path) -> Context:
     )
     found = survey(work, slurm)
     facts = found.facts
-    device = args.device or (
-        "gpu" if facts.gpus or (facts.host_gpus and facts.torch_cuda) else "cpu"
-    )
+    meant_for_gpus = facts.gpus or (facts.torch_cuda and (facts.host_gpus or facts.driver_error))
+    device = args.device or ("gpu" if meant_for_gpus else "cpu")
     ranks = settings.ranks or (len(facts.gpus) if device == "gpu" else 0) or DEFAULT_RANKS
     return Context(found, settings, device, ranks, work, args.named or args.probe, args.verbose)
 

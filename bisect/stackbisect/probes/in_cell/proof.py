@@ -65,6 +65,8 @@ def fallback(result: Result, context: Context) -> Outcome | None:
     if context.device != "gpu" or not result.job.needs_nccl:
         return None
     venue, transport = result.job.venue, result.proof[TRANSPORT]
+    if any(name in context.settings.sweeps for name, _ in venue.variables):
+        return None  # A sweep may turn a transport off on purpose.
     if venue.horovod and "NCCL" not in context.facts.horovod_built:
         summary = "Horovod was built without NCCL, so GPU tensors went through another back end"
         return wrong("fell back from NCCL", summary)
@@ -76,6 +78,7 @@ def fallback(result: Result, context: Context) -> Outcome | None:
 
 def sockets_for_infiniband(transport: str, declared: Mapping[str, str]) -> Outcome | None:
     if declared.get("transport") == INFINIBAND and "Socket" in transport:
-        summary = f"InfiniBand is required, and NCCL used sockets ({transport})"
+        did = "used sockets" if "NET/Socket" in transport else "would reach other nodes by sockets"
+        summary = f"InfiniBand is required, and NCCL {did} ({transport})"
         return wrong("sockets in place of InfiniBand", summary)
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from dataclasses import replace
 from typing import Callable, Sequence
@@ -53,11 +54,16 @@ def require_gpus(ranks: int, context: Context) -> None:
     facts = context.facts
     if context.device != "gpu" or context.settings.launcher == "srun":
         return  # Slurm gives each rank its GPU, on whichever node.
+    if facts.driver_error and not facts.gpus:
+        summary = f"nvidia-smi fails: {facts.driver_error} (--device cpu checks without GPUs)"
+        raise BrokenStackError(wrong("the driver does not work", summary))
     if not facts.host_gpus and not facts.gpus:
         raise NotRunError("this host has no GPU")
     if not facts.gpus:
         build = f"for CUDA {facts.torch_cuda}" if facts.torch_cuda else "without CUDA"
         summary = f"torch, built {build}, cannot use this host's GPUs with driver {facts.driver}"
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        summary += f" and CUDA_VISIBLE_DEVICES={visible}" if visible else ""
         raise BrokenStackError(wrong("torch sees no GPU", summary))
     if len(facts.gpus) < ranks:
         raise NotRunError(f"{ranks} ranks need {ranks} GPUs, and there are {len(facts.gpus)} here")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field, replace
@@ -33,7 +35,7 @@ def survey(work: Path, slurm: Mapping[str, str]) -> Survey:
     status, output = _run(argv, _IMPORT_SECONDS, work)
     found = json.loads(answer.read_text())
     module = found.pop("importing", None)
-    gpus = [line.partition(", ") for line in _nvidia_smi().splitlines() if ", " in line]
+    gpus, driver_error = _nvidia_smi()
     facts = replace(
         Facts(**found),
         mpirun=ask(["mpirun", "--version"]),
@@ -41,6 +43,7 @@ def survey(work: Path, slurm: Mapping[str, str]) -> Survey:
         slurm=slurm,
         driver=gpus[0][0] if gpus else "",
         host_gpus=[name for _, _, name in gpus],
+        driver_error=driver_error,
     )
     if module is None:
         return Survey(facts)
@@ -57,8 +60,15 @@ def ask(argv: Sequence[str], seconds: float = _ANSWER_SECONDS) -> str:
     return output.strip() if status == 0 else ""
 
 
-def _nvidia_smi() -> str:
-    return ask(["nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader"])
+def _nvidia_smi() -> tuple[list[tuple[str, str, str]], str]:
+    """Each GPU's driver and name, or else its error. GPUs that are all hidden are not there."""
+    if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return [], ""
+    query = ["nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader"]
+    status, output = _run(query, _ANSWER_SECONDS)
+    if status != 0:
+        return [], output.strip().partition("\n")[0] or "no answer"
+    return [line.partition(", ") for line in output.splitlines() if ", " in line], ""
 
 
 def _run(argv: Sequence[str], seconds: float, cwd: Path | None = None) -> tuple[int | None, str]:

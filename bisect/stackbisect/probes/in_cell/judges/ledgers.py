@@ -44,7 +44,8 @@ def judge_kernels(results: Sequence[Result], context: Context) -> Outcome:
     if outcome.verdict == PASS and context.device != "gpu":
         return Outcome(NOT_RUN, "no CUDA kernel runs on CPUs")
     if outcome.verdict == PASS:
-        return replace(outcome, summary=f"Horovod's scaling kernel runs on {context.facts.gpus[0]}")
+        gpu = next(iter(context.facts.gpus), "the GPU")
+        return replace(outcome, summary=f"Horovod's scaling kernel runs on {gpu}")
     report = next(report for report in results[0].reports if report["faults"])
     driver = Table("CUDA in the process that failed", ("", ""), report["driver"])
     unscaled = [it for it in report["faults"] if _is_near(it.get("ratio"), 1 / report["factor"])]

@@ -17,6 +17,8 @@ from .timings import Timing, timing
 _MEANT_TO_BE_FAST = ("horovod", "nccl")
 _SLOWER_THAN_A_PEER = 4.0
 _WORTH_SAYING = 1.2
+# A call waits for up to two of Horovod's cycles, of 5 ms in old releases, whatever the hardware.
+_FIXED_SECONDS = {"horovod": 0.01}
 FIGURES = {"latency": "us", "algbw": "GB/s", "busbw": "GB/s"}
 
 
@@ -32,6 +34,11 @@ class Curve:
     @property
     def last(self) -> Timing:
         return self.timings[-1]
+
+    @property
+    def at_best(self) -> float:
+        """The seconds of the largest size that are surely spent on moving it."""
+        return max(self.last.low - _FIXED_SECONDS.get(self.backend, 0), 1e-9)
 
 
 def judge_speed(results: Sequence[Result], context: Context) -> Outcome:
@@ -62,7 +69,7 @@ def judge_curves(curves: Sequence[Curve], limit: Bound | None) -> Outcome:
     """The verdict is on the back ends that are meant to be fast, as they are configured."""
     plain = [curve for curve in curves if not curve.setting]
     judged = [curve for curve in plain if curve.backend in _MEANT_TO_BE_FAST] or plain[:1]
-    subject = max(judged, key=lambda curve: curve.last.seconds)
+    subject = max(judged, key=lambda curve: curve.at_best)
     fastest = min(plain, key=lambda curve: curve.last.seconds)
     measured, findings = subject.last, []
     via = f" over {subject.transport}" if subject.transport != UNUSED else ""
@@ -74,11 +81,11 @@ def judge_curves(curves: Sequence[Curve], limit: Bound | None) -> Outcome:
     if measured.low > fastest.last.high * _WORTH_SAYING:
         times = measured.seconds / fastest.last.seconds
         clauses.append(f"{times:.1f} times slower than {fastest.backend}")
-        if is_large and measured.low > fastest.last.high * _SLOWER_THAN_A_PEER:
+        if is_large and subject.at_best > fastest.last.high * _SLOWER_THAN_A_PEER:
             findings.append("slower than another back end")
     if limit and is_large:
         clauses.append(limit.standing(measured.busbw))
-        if limit.is_far_above(measured.busbw * measured.seconds / measured.low):
+        if limit.is_far_above(measured.busbw * measured.seconds / subject.at_best):
             findings.append("far below the hardware limit")
     summary = ", ".join(clauses) + _best_setting(subject, curves)
     evidence = [_table(curves), *([listing("The limit", [limit.derivation])] if limit else [])]

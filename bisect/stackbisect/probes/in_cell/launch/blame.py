@@ -16,6 +16,7 @@ _COLLATERAL = re.compile(
 )
 _EXCEPTION = re.compile(r"^(?:\w+\.)*\w*(?:Error|Exception)\b.*", re.MULTILINE)
 _SHOWN_LINES = 25
+_UNTESTABLE = 125
 
 
 def is_bystander(rank: Rank) -> bool:
@@ -26,9 +27,15 @@ def is_bystander(rank: Rank) -> bool:
     return ended.get("status") == -signal.SIGABRT and bool(_COLLATERAL.search(ended["output"]))
 
 
+def gave_up(rank: Rank) -> bool:
+    """Its program says that it cannot test, which must not hide another rank's failure."""
+    return ending(rank)[0] == _UNTESTABLE
+
+
 def guilty_rank(ranks: Sequence[Rank]) -> Rank:
     """The first to fail of its own accord; among those that fail alike, the lowest."""
     pool = [rank for rank in ranks if not is_bystander(rank)] or ranks
+    pool = [rank for rank in pool if not gave_up(rank)] or pool
     first = min(pool, key=lambda rank: (rank.latest.get("raised") or rank.latest["ended"])["time"])
     return next(rank for rank in pool if _manner(rank) == _manner(first))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import re
 from dataclasses import dataclass
 from typing import Sequence
@@ -17,6 +18,8 @@ _WAITS = re.compile(
 )
 # In Horovod, functions named after a collective only queue it.
 _HOROVOD_WAITS = ("synchronize", "join", "barrier", "init", "_add_process_set_impl")
+# These have no frame of their own. Reading a GPU's tensor waits for its collectives.
+_WAITS_IN_C = re.compile(r"\.(wait|cpu|item|tolist)\(\)|\bfloat\(")
 _SHOWN_FRAMES = 12
 
 
@@ -30,7 +33,8 @@ class _Frame:
     def waits_for_others(self) -> bool:
         if "/horovod/" in self.file:
             return self.function in _HOROVOD_WAITS
-        ours = self.function == "wait_for"
+        line = linecache.getline(self.file, int(self.line))
+        ours = self.function == "wait_for" or bool(_WAITS_IN_C.search(line))
         return ours or bool(_COMMUNICATES.search(self.file) and _WAITS.fullmatch(self.function))
 
     def __str__(self) -> str:
@@ -56,14 +60,14 @@ def _who_is_behind(ranks: Sequence[Rank], size: int, stacks: dict[int, list[_Fra
     if not living:
         return "every rank has ended, and the launcher has not"
     busy = [it for it in living if not any(top.waits_for_others for top in stacks[it.number][:1])]
-    fewest = min(rank.steps for rank in living)
-    behind = busy or [rank for rank in living if rank.steps == fewest]
+    fewest = min(rank.steps for rank in busy or living)
+    behind = [rank for rank in busy or living if rank.steps == fewest]
     first = behind[0]
     step = first.latest.get("step", {}).get("what")
     place = next(map(str, stacks[first.number]), "no line of Python that it could name")
     where = f"in {step}, at {place}" if step else f"at {place}"
     if len(behind) == len(ranks):
-        return f"no rank is ahead; rank {first.number} is {where}"
+        return f"no rank can be told to be behind; rank {first.number} is {where}"
     gone = [rank.number for rank in ranks if rank not in living]
     verb = "is" if len(behind) == 1 else "are"
     others = f", and {name_ranks(gone)} ended" if gone else ""

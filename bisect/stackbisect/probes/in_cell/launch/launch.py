@@ -43,7 +43,7 @@ class Launch:
         self._tail, self._echo = b"", echo
         added = {**invocation.env, **variables}
         if plan["device"] == "gpu":
-            added.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=f"{self.directory}/nccl.%h.%p.log")
+            added.update(self._nccl_logging({**os.environ, **added}))
         env = {**os.environ, "PYTHONUNBUFFERED": "1", **added}
         facts = {"given": fingerprints(env), "supervisor": [socket.gethostname(), os.getpid()]}
         (self.directory / PLAN).write_text(json.dumps({**plan, **facts}))
@@ -68,6 +68,7 @@ class Launch:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+        self._accept(self.nccl_log.encode())
 
     @property
     def ranks(self) -> list[Rank]:
@@ -126,6 +127,14 @@ class Launch:
                     os.killpg(self._launcher.pid, number)
                     self._launcher.wait(seconds)
         self._reader.join(1)
+
+    def _nccl_logging(self, env: Mapping[str, str]) -> dict[str, str]:
+        """The proof is read from the INIT subsystem's lines."""
+        logging = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"{self.directory}/nccl.%h.%p.log"}
+        chosen = env.get("NCCL_DEBUG_SUBSYS")
+        if chosen:
+            logging["NCCL_DEBUG_SUBSYS"] = "INIT" if chosen.startswith("^") else f"{chosen},INIT"
+        return logging
 
     def _catch_up(self) -> bool:
         for file in self.directory.glob("*.events"):

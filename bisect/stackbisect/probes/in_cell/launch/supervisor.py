@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any, Iterator, Sequence
 
 from ..judges.worlds import judge_worlds
-from ..outcome import HANG, INFRA, NOT_RUN, Outcome
+from ..outcome import HANG, INFRA, NOT_RUN, Outcome, listing
 from ..plan import Context, Job, Result, Venue
 from ..proof import prove
-from .blame import describe_death, describe_rank, guilty_rank, is_bystander
+from .blame import describe_death, describe_rank, gave_up, guilty_rank, is_bystander
 from .events import Rank, order
 from .hangs import describe_hang
 from .launch import Launch
@@ -19,6 +19,7 @@ from .launchers import LAUNCHERS
 _PATIENCE = {"cpu": 60.0, "gpu": 300.0}
 _LEAST_PATIENCE_TO_START = 60.0
 _MOST_HANGS = 3
+_SHOWN_WARNINGS = 10
 _SECONDS_FOR_THE_CAUSE, _SECONDS_FOR_THE_REST = 15, 2
 
 
@@ -39,6 +40,11 @@ def start(venue: Venue, context: Context, **plan: Any) -> Launch:
     # The user's variables replace the suite's own choices, but not the values of a sweep.
     swept = {name: value for name, value in venue.variables if name in context.settings.sweeps}
     variables = {**dict(venue.variables), **context.settings.env, **swept}
+    if (venue.launcher, context.device) == (
+        "srun",
+        "gpu",
+    ) and "SLURM_JOB_ID" not in context.facts.slurm:
+        variables.setdefault("SLURM_GPUS", str(venue.ranks))
     plan = {**vars(venue), "device": context.device, "program": None, **plan}
     return Launch(context.work, invocation, plan, variables, context.echo)
 
@@ -51,7 +57,7 @@ def await_cause(launch: Launch) -> None:
 
     def explained() -> bool:
         ended = [rank for rank in launch.ranks if "ended" in rank.latest]
-        return any(rank.failed and not is_bystander(rank) for rank in ended)
+        return any(rank.failed and not (is_bystander(rank) or gave_up(rank)) for rank in ended)
 
     launch.wait(lambda: over() or explained(), _SECONDS_FOR_THE_CAUSE)
     launch.wait(over, _SECONDS_FOR_THE_REST)
@@ -77,6 +83,10 @@ def _launch_once(jobs: Sequence[Job], context: Context) -> Iterator[Result]:
         def result(job: Job, failure: Outcome | None) -> Result:
             reports = [] if failure else [rank.latest["done"] for rank in launch.ranks]
             lacking = next((report["lacks"] for report in reports if "lacks" in report), None)
+            warnings = [line for line in launch.nccl_log.splitlines() if " WARN " in line]
+            if failure and warnings:
+                said = listing("NCCL's warnings", warnings[-_SHOWN_WARNINGS:])
+                failure = replace(failure, evidence=[*failure.evidence, said])
             return Result(
                 job,
                 [] if lacking else [report["report"] for report in reports],

@@ -42,17 +42,18 @@ def measure(world: World, collective: str, backend: str, sizes: Sequence[int]) -
             result = call()
             world.synchronize()
             seconds.append(time.perf_counter() - started)
-        _verify(result, collective, world.size)
+        _verify(result, collective, world.size, whole)
         measured.append([whole * 4, seconds[_WARM_UPS:]])
     return measured
 
 
-def _verify(result: Any, collective: str, ranks: int) -> None:
+def _verify(result: Any, collective: str, ranks: int, length: int) -> None:
     """A collective that does nothing would be the fastest of all."""
-    wanted = [ranks * (ranks + 1) / 2] * 2 if collective == "allreduce" else [1, ranks]
-    ends = [float(result[0]), float(result[-1])]
-    if ends != wanted:
-        raise AssertionError(f"the timed {collective} gives {ends} at its ends, not {wanted}")
+    senders = torch.arange(1, ranks + 1, dtype=result.dtype)
+    wanted = senders.sum() if collective == "allreduce" else senders[:, None]
+    rows = 1 if collective == "allreduce" else ranks
+    if result.numel() != length or not (result.cpu().reshape(rows, -1) == wanted).all():
+        raise AssertionError(f"the timed {collective} gives wrong values")
 
 
 def _through_horovod(world: World, collective: str, backend: str, given: Any) -> Call:

@@ -20,6 +20,6 @@ def call(world: World, file: str, function: str) -> dict[str, Any]:
     answer = defined[function](world)
     if answer is None or isinstance(answer, str):
         return {"summary": answer}
-    if isinstance(answer, bool) or not math.isfinite(answer):
+    if isinstance(answer, bool) or not hasattr(answer, "__float__") or not math.isfinite(answer):
         raise TypeError(f"{function} returned {answer!r}: return a number or text, or assert")
     return {"metric": float(answer)}

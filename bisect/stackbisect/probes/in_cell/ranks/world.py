@@ -32,6 +32,8 @@ class World:
         self._plan, self._reporter = plan, reporter
         self._groups: dict[str, Any] = {}
         torch.set_num_threads(1)
+        if self.on_gpus and not torch.cuda.device_count():
+            raise RuntimeError("this rank was given no GPU")
         if self.on_gpus:  # Slurm may show each rank its own GPU only.
             self.device = torch.device("cuda", max(local_rank, 0) % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
