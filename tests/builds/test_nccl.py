@@ -82,7 +82,7 @@ def test_nccl_is_bisected_under_a_project_that_is_built_once(user_project, tmp_p
     where = ["--project", nccl_project_holding(user_project), "--repo", repo.path]
     check = ["--run", "nccl-version | grep 'runs 29907'"]
     flags = [*where, *write_matrix(tmp_path), *check]
-    ran = stackbisect("bisect", "start", "HEAD", *flags, out=tmp_path / "out")
+    ran = stackbisect("bisect", "start", "HEAD", *flags, "--no-explain", out=tmp_path / "out")
     assert ran.blamed == [commits[1]]
     assert [build["project"] for build in ran.events("build-ended")].count("user") == 1
 

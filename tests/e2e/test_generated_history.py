@@ -45,6 +45,8 @@ def test_training_on_two_ranks_blames_the_commit(history, tmp_path):
 def test_the_users_own_script_on_three_ranks_blames_it_too(history, tmp_path):
     where, culprit = history
     (script := tmp_path / "repro.py").write_text(REPRODUCER)
-    ran = stackbisect("bisect", *where, "--script", script, "--ranks", 3, out=tmp_path / "out")
+    ran = stackbisect(
+        "bisect", *where, "--script", script, "--ranks", 3, "--no-explain", out=tmp_path / "out"
+    )
     assert (ran.code, ran.blamed) == (0, [culprit])
     assert "the mean of the ranks is 3.0" in ran.text

@@ -40,7 +40,7 @@ def test_nccls_commits_are_bisected_under_one_build_of_horovod(tmp_path):
     ignores_gpus = edited(repo.path / "Makefile", "NVCC_GENCODE ?=", "override NVCC_GENCODE =")
     commits = repo.line(4, {2: {"Makefile": ignores_gpus}})
     flags = ["--project", "nccl", "--repo", repo.path, "--runtime", "conda"]
-    ran = stackbisect("bisect", "start", "HEAD", *flags, out=tmp_path / "out")
+    ran = stackbisect("bisect", "start", "HEAD", *flags, "--no-explain", out=tmp_path / "out")
     assert (ran.blamed, ran.result["probe"]) == ([commits[2]], "kernel-coverage")
     assert [build["project"] for build in ran.events("build-ended")].count("horovod") == 1
     assert "Horovod calls the cell's NCCL, 2.99.7" in ran.text

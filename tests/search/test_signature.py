@@ -123,3 +123,8 @@ def test_the_line_that_names_the_cause_is_chosen(output, line):
 def test_the_pid_in_a_shells_report_of_a_crash_is_dropped():
     report = "run.sh: line 3: {} Segmentation fault (core dumped) ./a"
     assert normalise(report.format(412)) == normalise(report.format(70321))
+
+
+def test_the_linkers_error_comes_before_an_echoed_command_that_mentions_one():
+    failure = "/usr/bin/ld: k.a(k.o): relocation R_X86_64_PC32 can not be used"
+    assert error_line(f"g++ -c common/error.cc\n{failure}\ncollect2: ld returned 1 exit") == failure

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 
+from stackbisect.cli.tables import aligned
 from stackbisect.cli.terminal import Terminal, printable
-from stackbisect.observation import Table
 from stackbisect.report.bisection import Bisection, percent
 from stackbisect.report.explanation import Account, as_diff
 from stackbisect.search.model import Conclusion
 from stackbisect.wording import count, duration
 
 _SHOWN_CANDIDATES = 10
-_SHOWN_ROWS = 12
 _SHOWN_LINES = 30
 
 
@@ -87,7 +86,7 @@ def _evidence(run: Bisection) -> Iterator[str]:
         yield ""
         yield f"At {symptom.label}, {symptom.observation.verdict}: {symptom.observation.summary}"
         for table in symptom.observation.evidence[:1]:
-            yield from _aligned(table)
+            yield from aligned(table)
         if symptom.observation.caveat:
             yield symptom.observation.caveat
     if contrast := run.contrast:
@@ -109,16 +108,3 @@ def _notes(run: Bisection, conclusion: Conclusion) -> Iterator[str]:
         yield f"Changed before building: {fixup.name}, in {count(len(set(labels)), 'revision')}."
     if run.chosen and run.chosen.also_differ:
         yield f"The ends also differ in {', '.join(run.chosen.also_differ)}."
-
-
-def _aligned(table: Table) -> Iterator[str]:
-    yield f"  {table.title}:"
-    if len(table.columns) == 1:
-        yield from (f"    {line}" for (line,) in table.rows)
-        return
-    rows = [table.columns, *table.rows[:_SHOWN_ROWS]]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield f"    {'  '.join(map(str.ljust, row, widths))}".rstrip()
-    if len(table.rows) > _SHOWN_ROWS:
-        yield f"    and {len(table.rows) - _SHOWN_ROWS} more, in the report"

@@ -1,7 +1,7 @@
 """What a matrix run found, read from its journal."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from functools import cached_property
@@ -21,6 +21,16 @@ class Outcome(StrEnum):
     INFRASTRUCTURE = "infrastructure-error"
     NOTHING_RAN = "nothing-ran"
     STOPPED = "stopped"
+
+    @staticmethod
+    def of(verdicts: Collection[Verdict], failed: bool, stopped: str | None) -> "Outcome":
+        if stopped:
+            return Outcome.STOPPED
+        if failed:
+            return Outcome.FAILED
+        if Verdict.INFRA in verdicts:
+            return Outcome.INFRASTRUCTURE
+        return Outcome.PASSED if set(verdicts) - {Verdict.NOT_RUN} else Outcome.NOTHING_RAN
 
 
 class Standing(IntEnum):
@@ -105,13 +115,8 @@ class MatrixResult:
     @property
     def outcome(self) -> Outcome:
         verdicts = {entry.verdict for entry in self.entries}
-        if self.stopped:
-            return Outcome.STOPPED
-        if any(entry.is_unexpected_failure for entry in self.entries):
-            return Outcome.FAILED
-        if Verdict.INFRA in verdicts:
-            return Outcome.INFRASTRUCTURE
-        return Outcome.PASSED if verdicts - {Verdict.NOT_RUN} else Outcome.NOTHING_RAN
+        failed = any(entry.is_unexpected_failure for entry in self.entries)
+        return Outcome.of(verdicts, failed, self.stopped)
 
     @property
     def tally(self) -> str:

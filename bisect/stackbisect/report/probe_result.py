@@ -33,13 +33,7 @@ class ProbeResult:
     @property
     def outcome(self) -> Outcome:
         verdicts = {check.observation.verdict for check in self.checks}
-        if self.stopped:
-            return Outcome.STOPPED
-        if any(verdict.is_failure for verdict in verdicts):
-            return Outcome.FAILED
-        if Verdict.INFRA in verdicts:
-            return Outcome.INFRASTRUCTURE
-        return Outcome.PASSED if verdicts - {Verdict.NOT_RUN} else Outcome.NOTHING_RAN
+        return Outcome.of(verdicts, any(it.is_failure for it in verdicts), self.stopped)
 
     @property
     def tally(self) -> str:

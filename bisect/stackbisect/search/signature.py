@@ -72,6 +72,7 @@ _CLASS_NAME = re.compile(r"(?:\w+\.)*[A-Z]\w*(?::|$)")
 # except among Python's exceptions, where the last is the one that was not handled.
 _KINDS = (
     re.compile(r"\S(?::\d+|\(\d+\)): (?:fatal )?error\b|undefined reference to|^nvcc fatal"),
+    re.compile(r"^\S*\bld(?:\.\w+)?: (?:\S+ )?(?:error|relocation|cannot|multiple def|final link)"),
     re.compile(r"^CMake Error|^error\[E\d+\]"),
     re.compile(r"^E {3}"),
     _EXCEPTION,
