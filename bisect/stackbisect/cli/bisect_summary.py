@@ -10,6 +10,7 @@ from stackbisect.search.model import Conclusion
 from stackbisect.wording import count, duration
 
 _SHOWN_CANDIDATES = 10
+_SHOWN_ROWS = 12
 _SHOWN_LINES = 30
 
 
