@@ -32,9 +32,9 @@ def nightly(tmp_path):
         yield Nightly(tmp_path, env)
 
 
-def on_the_host(directory, name, command, **env):
+def on_the_host(directory, name, command, *more, **env):
     flags = ["--project", directory / "tiny.toml", "--runtime", "host", "--run", command]
-    return stackbisect("matrix", *flags, out=directory / name, env=env)
+    return stackbisect("matrix", *flags, *more, out=directory / name, env=env)
 
 
 def test_a_dependency_is_blamed_when_code_and_packages_both_moved(nightly):
@@ -102,3 +102,21 @@ def test_a_commit_is_not_blamed_for_another_failure_than_the_red_one(tmp_path):
     swapped = stackbisect("triage", tmp_path / "red", tmp_path / "green")
     assert (swapped.code, "The runs are swapped" in swapped.text) == (2, True)
     assert "is not a run of `stackbisect matrix`" in stackbisect("triage", ran.out, ran.out).text
+
+
+def test_each_run_keeps_its_own_env_flags(tmp_path):
+    repo, _ = tiny_project(tmp_path, "")
+    command = '[ "$MODE" != fast ] && [ ${#MY_TOKEN} = 7 ]'
+    both = ["--env", "MY_TOKEN=hunter2"]
+    on_the_host(tmp_path, "green", command, *both, "--env", "MODE=slow")
+    repo.commit()
+    on_the_host(tmp_path, "red", command, *both, "--env", "MODE=fast", "--env", "IDLE=1")
+    runs = [tmp_path / "green", tmp_path / "red"]
+    assert "does not keep the secret in MY_TOKEN" in stackbisect("triage", *runs).text
+    ran = stackbisect("triage", *runs, out=tmp_path / "out", env={"MY_TOKEN": "hunter2"})
+    assert (ran.code, ran.result["blame"]) == (0, "environment")
+    assert ran.result["headline"] == "It turned red with MODE=slow to fast"
+    assert "Not tried" not in ran.result["reason"]
+    ran = stackbisect("triage", *runs, *both, "--env", "MODE=fast", out=tmp_path / "out")
+    assert ran.result["blame"] == "unknown"
+    assert "Not tried: MODE=slow to fast." in ran.result["reason"]

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,15 +17,16 @@ from stackbisect.jobs.experiment import Method
 from stackbisect.jobs.triage import TriageRequest, triage
 from stackbisect.jobs.triage_runs import Night, Turn, find_turns, read_night
 from stackbisect.probes.base import Probe
+from stackbisect.probes.in_cell.settings import Settings
 from stackbisect.probes.table import PROBES
 from stackbisect.record.directory import check_usable
 from stackbisect.redaction import redact
 from stackbisect.runtimes.differences import MASK, Difference, Kind, between
 
-# Not inherited: the runs' own cells and locks are used, and the check is the one that turned.
-_OF_ONE_RUN = {"revision", "cell", "probe", "matrix", "lock", "out", "list", "runtime"}
+# Not inherited: the runs' own cells, locks and variables are used, and the check that turned.
+_OF_ONE_RUN = {"revision", "cell", "probe", "matrix", "lock", "out", "list", "runtime", "env"}
 _PATHS = ("project", "repo", "hold_repo", "script", "templates")
-_SHAPE_THE_CHECK = ("run", "script", "ranks", "timeout", "project", "hold", "env", "launcher")
+_SHAPE_THE_CHECK = ("run", "script", "ranks", "timeout", "project", "hold", "launcher")
 _REDACTED = re.compile(rf"(://|=|/t/){re.escape(MASK)}")
 
 
@@ -54,6 +56,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     named = args.probe or [name for name in ("run", "script") if getattr(args, name)]
     turn, *others = find_turns(green, red, args.cell, named)
     _inherit(args, red, turn)
+    green, red, overridden = _share_out_variables(args, green, red)
     project = options.project_from(args)
     probe = _probe(args, project, red, turn)
     setup = options.setup_from(args, terminal, project)
@@ -63,7 +66,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         red,
         turn,
         tuple(others),
-        _changed_flags(green, red),
+        (*_changed_flags(green, red), *overridden),
         probe,
         Method(search_flags.options_from(args), patterns, args.rebuild, turn.check.device),
         follow_up.follow_up(args, terminal),
@@ -101,6 +104,23 @@ def _inherit(args: argparse.Namespace, red: Night, turn: Turn) -> None:
     # A lock that Docker made serves conda too, where there is no Docker.
     made_by = turn.red.environment.lock.runtime
     args.runtime = args.runtime or (None if made_by == "docker" else made_by)
+
+
+def _share_out_variables(
+    args: argparse.Namespace, green: Night, red: Night
+) -> tuple[Night, Night, list[Difference]]:
+    """Gives each run the `--env` values that the other lacks, so that they can be tried. The rest
+    stay flags, which no build sees. Returns too the differences that triage's own `--env` hides."""
+    given = Settings.from_flags(args).env
+    old, new = (Settings.from_flags(argparse.Namespace(**_flags_of(it))).env for it in (green, red))
+    alike = {name: it for name, it in new.items() if old.get(name) == it and name not in given}
+    shared = {**red.with_secrets(alike), **given}
+    args.env = [shared]
+    green, red = (
+        replace(night, variables={name: it for name, it in env.items() if name not in shared})
+        for night, env in ((green, old), (red, new))
+    )
+    return green, red, [it for it in between(Kind.VARIABLE, old, new) if it.name in given]
 
 
 def _probe(args: argparse.Namespace, project: Project, red: Night, turn: Turn) -> Probe:

@@ -1,8 +1,8 @@
 """Reads two matrix runs, and finds the checks that passed in one and failed in the other."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -23,11 +23,12 @@ from stackbisect.sources.source import Source
 
 @dataclass(frozen=True)
 class Night:
-    """A matrix run."""
+    """A matrix run. `variables` are those of its `--env` that count as its cells' own."""
 
     path: Path
     started: RunStarted
     result: MatrixResult
+    variables: Mapping[str, str] = field(default_factory=dict)
 
     def commit_in(self, source: Source) -> str:
         """Releases are fetched by their names, and commits by their IDs."""
@@ -46,14 +47,18 @@ class Night:
     def place(self, row: Row) -> Place:
         assert row.environment
         cell = row.environment.definition or self._cell_of_matrix(row.cell)
-        if hidden := [name for name, value in cell.env.items() if MASK in value]:
-            if missing := [name for name in hidden if name not in os.environ]:
-                raise UsageError(
-                    f"{self.path} does not keep the secret in {missing[0]}.",
-                    "Set that variable, and run this again.",
-                )
-            cell = replace(cell, env={**cell.env, **{name: os.environ[name] for name in hidden}})
-        return Place(cell, row.environment.lock)
+        env = self.with_secrets({**cell.env, **self.variables})
+        return Place(replace(cell, env=env), row.environment.lock)
+
+    def with_secrets(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """What the journal masks is taken from this process's variables."""
+        hidden = [name for name, value in variables.items() if MASK in value]
+        if missing := [name for name in hidden if name not in os.environ]:
+            raise UsageError(
+                f"{self.path} does not keep the secret in {missing[0]}.",
+                "Set that variable, and run this again.",
+            )
+        return {**variables, **{name: os.environ[name] for name in hidden}}
 
     def _cell_of_matrix(self, name: str) -> Cell:
         """For a journal that does not hold its cells."""
