@@ -27,6 +27,7 @@ def test_two_differences_that_flip_it_only_together_are_found_from_either_side(c
     # sb-dial 2.0 flips it too, but only by requiring the new sb-spring.
     assert {it["name"] for it in ran.result["needed"]} == {"sb-spring", "STRICT"}
     assert ran.result["verdicts"] == [{"check": "run", "old": "wrong", "new": "pass"}]
+    assert ran.result["reason"].startswith("Starting from lax, ")
     page = (ran.out / "index.html").read_text()
     assert "&lt;b&gt;" in page and "<b>" not in page
     assert (ran.out / "reproducer/reproduce.sh").exists()

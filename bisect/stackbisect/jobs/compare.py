@@ -21,8 +21,6 @@ from stackbisect.runtimes.differences import REST, Kind
 from stackbisect.runtimes.likelihood import likeliest_first
 from stackbisect.search.model import Conclusion, Outcome
 
-A, B = "A", "B"
-
 
 @dataclass(frozen=True)
 class CompareRequest:
@@ -52,10 +50,11 @@ def _answer(
     moving = {it.name for it in mixer.units if it.kind is Kind.PYPI}
     least = min(mixer.old.cell, mixer.new.cell, key=lambda it: bool(it.cuda and not it.static_only))
     with open_experiment(setup, run, request.method, least, moving) as experiment:
-        experiment.variant(A, mixer.old, request.commit)
-        experiment.variant(B, mixer.new, request.commit)
-        ends = _ends(experiment, request.probes)
-        run.journal.append(replace(listing, verdicts=_differing(experiment, request.probes)))
+        experiment.variant(listing.old, mixer.old, request.commit)
+        experiment.variant(listing.new, mixer.new, request.commit)
+        ends = _ends(experiment, request.probes, listing.old, listing.new)
+        verdicts = _differing(experiment, request.probes, listing.old, listing.new)
+        run.journal.append(replace(listing, verdicts=verdicts))
         found = experiment.contrast(ends.probe, ends.passing.label, ends.failing.label)
         if found.culprits:
             return _narrow(experiment, request, ends, found)
@@ -71,10 +70,10 @@ def _answer(
     return InquiryConcluded(found.outcome, headline, reason.replace("Both ends", "Both sides"))
 
 
-def _ends(experiment: Experiment, probes: Sequence[Probe]) -> Ends:
+def _ends(experiment: Experiment, probes: Sequence[Probe], old: str, new: str) -> Ends:
     """Either side may be the one that fails."""
     setup, run = experiment.setup, experiment.run
-    ends = check_ends(setup, experiment.trials, probes, [A, B], run)
+    ends = check_ends(setup, experiment.trials, probes, [old, new], run)
 
     def verdicts(probe: Probe, side: str) -> list[Verdict]:
         return [it.observation.verdict for it in experiment.runs(probe, side)]
@@ -82,15 +81,18 @@ def _ends(experiment: Experiment, probes: Sequence[Probe]) -> Ends:
     turned = [
         probe
         for probe in probes
-        if Verdict.PASS in verdicts(probe, B) and any(it.is_failure for it in verdicts(probe, A))
+        if Verdict.PASS in verdicts(probe, new)
+        and any(it.is_failure for it in verdicts(probe, old))
     ]
     if ends.differ or not turned:
         return ends
-    return check_ends(setup, experiment.trials, turned, [B, A], run)
+    return check_ends(setup, experiment.trials, turned, [new, old], run)
 
 
-def _differing(experiment: Experiment, probes: Sequence[Probe]) -> tuple[tuple[str, str, str], ...]:
-    seen = ((it.name, experiment.runs(it, A), experiment.runs(it, B)) for it in probes)
+def _differing(
+    experiment: Experiment, probes: Sequence[Probe], old: str, new: str
+) -> tuple[tuple[str, str, str], ...]:
+    seen = ((it.name, experiment.runs(it, old), experiment.runs(it, new)) for it in probes)
     rows = ((name, a[0].observation.verdict, b[0].observation.verdict) for name, a, b in seen if a)
     return tuple((name, a.value, b.value) for name, a, b in rows if a is not b)
 
@@ -99,7 +101,8 @@ def _narrow(
     experiment: Experiment, request: CompareRequest, ends: Ends, found: Conclusion
 ) -> InquiryConcluded:
     passing, failing = ends.passing.label, ends.failing.label
-    mixer = request.sides.mixer(passing == B, experiment.run.new_log("resolve"))
+    listing = request.sides.listing
+    mixer = request.sides.mixer(passing == listing.new, experiment.run.new_log("resolve"))
     judge = Judge(experiment, ends.probe, found, experiment.failure_rate(ends.probe, failing))
     ranked = [
         it.difference for it in likeliest_first(mixer.units, ends.failing.observation.summary)
@@ -114,9 +117,10 @@ def _narrow(
     experiment.write_reproducer(ends.probe, passing, nearest, headline)
     reason = about(narrowed)
     movable = {(it.kind, it.name) for it in mixer.units}
-    suspects = (it.difference for it in request.sides.listing.suspects)
+    suspects = (it.difference for it in listing.suspects)
     rest = [it for it in suspects if (it.kind, it.name) not in movable]
     if rest and any(it.name == REST for it in narrowed.needed):
-        reason += f" The likeliest of that, from A to B, and untried: {listed(rest)}."
+        way = f"from {listing.old} to {listing.new}"
+        reason += f" The likeliest of that, {way}, and untried: {listed(rest)}."
     outcome = Outcome.FOUND if narrowed.minimal else Outcome.RANGE
     return InquiryConcluded(outcome, headline, reason)
