@@ -141,3 +141,16 @@ def test_scattered_failures_have_no_pattern_and_a_cause_is_found_among_10_000_ce
 
     assert axes.pattern([chance() < 0.1 for _ in cells]).statement is None
     assert str(axes.pattern([holds(cause, cell) for cell in cells]).statement) == cause
+
+
+@pytest.mark.parametrize(
+    ("values", "statement"),
+    [
+        ("0.1 0.25 0.5 0.75", "env.R >= 0.5"),
+        ("-1 1e-3 .5 10", "env.R >= .5"),
+        ("0.1 nan 0.5 0.75", "env.R in (0.5, 0.75)"),
+    ],
+)
+def test_a_variable_is_ordered_if_all_its_values_are_numbers(values, statement):
+    axes = Axes([{"env.R": it} for it in values.split()])
+    assert str(axes.pattern([False, False, True, True]).statement) == statement

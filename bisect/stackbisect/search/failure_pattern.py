@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from enum import StrEnum
 from functools import reduce
 from itertools import accumulate, combinations, pairwise
@@ -18,7 +19,8 @@ _MOST_VALUES = 3  # In one condition.
 _MOST_RIVALS = 3
 # Bounds on the work for a matrix with very many axes, or very many values on one.
 _CONDITIONS_TRIED, _ATOMS_TRIED, _FIRST_TERMS_TRIED = 32, 100, 12
-_NUMBER = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})*)(?:\+[\w.]+)?")
+_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,4})?")
+_VERSION = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})*)(?:\+[\w.]+)?")
 
 
 class Relation(StrEnum):
@@ -147,7 +149,7 @@ class _Axis:
 class Axes:
     """The cells of a matrix, each a value for every axis, ready for any number of checks.
 
-    The axes in `versions` are ordered as versions, and others only if they are whole numbers.
+    The axes in `versions` are ordered as versions, and others only if they are all numbers.
     """
 
     def __init__(self, cells: Sequence[Mapping[str, str]], versions: Collection[str] = ()) -> None:
@@ -253,12 +255,12 @@ def _says_something(term: _Term, failing: int) -> bool:
 
 def _in_order(values: Collection[str], is_version: bool) -> list[list[str]]:
     """From low to high, with equal values together. Empty if they have no certain order."""
-    levels: dict[tuple[int, ...], list[str]] = defaultdict(list)
+    levels: dict[tuple[Decimal, ...], list[str]] = defaultdict(list)
     for value in sorted(set(values) - set(ABSENT)):
-        number = _NUMBER.fullmatch(value)
-        if not number or not (is_version or value.isdigit()):
+        found = (_VERSION if is_version else _NUMBER).fullmatch(value)
+        if not found:
             return []
-        levels[tuple(map(int, number[1].split(".")))].append(value)
+        levels[tuple(map(Decimal, found[1].split(".") if is_version else [value]))].append(value)
     ordered = sorted(levels)
     # 2.6 stands for its newest patch, which may be below or above 2.6.1.
     if any(higher[: len(lower)] == lower for lower, higher in pairwise(ordered)):
