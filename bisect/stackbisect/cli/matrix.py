@@ -2,6 +2,8 @@
 
 import argparse
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from stackbisect.cli.probe_choice import PROBE_HELP, chosen_probes
 from stackbisect.cli.terminal import Terminal
 from stackbisect.config.matrix import Matrix
 from stackbisect.config.project import Project
-from stackbisect.errors import ExitCode
+from stackbisect.errors import ExitCode, UsageError
 from stackbisect.host import detect_host
 from stackbisect.jobs.matrix import run_matrix
 from stackbisect.jobs.matrix_list import list_cells
@@ -47,10 +49,15 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         _list(args, project, matrix.narrowed(args.cell), terminal)
         return ExitCode.OK
     options.require_something_to_check(probes, project)
-    matrix.select(args.cell)  # Refuses a glob that has only dropped cells.
+    _matrix(args).select(args.cell)  # Refuses a glob that has only dropped cells.
+    with _naming_the_default(args, project):
+        matrix.select(args.cell)
     if args.out:
         check_usable(args.out)
     setup = options.setup_from(args, terminal, project)
+    if args.revision and not args.project:
+        with _naming_the_default(args, project):
+            setup.source.resolve(args.revision)
     result = run_matrix(
         setup,
         matrix.narrowed(args.cell),
@@ -60,6 +67,21 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         show=lambda result: print_grid(result, terminal),
     )
     return EXIT_CODES[result.outcome]
+
+
+@contextmanager
+def _naming_the_default(args: argparse.Namespace, project: Project) -> Iterator[None]:
+    """For errors that puzzle a user who meant another project than the default one."""
+    try:
+        yield
+    except UsageError as error:
+        if args.project:
+            raise
+        hint = (
+            f"With no --project, the project is {project.name}, also with --repo or --run. "
+            "For a repository of your own, give --project FILE (see docs/projects.md)."
+        )
+        raise UsageError(error.cause, f"{error.remedy} {hint}") from error
 
 
 def _matrix(args: argparse.Namespace) -> Matrix:
