@@ -163,7 +163,24 @@ def test_a_submodule_is_named_with_its_range(repo, run, tmp_path):
     (line,) = ran.result["lines"]
     assert (line["path"], line["change"]) == ("src/inner", "submodule")
     assert f"{first[:12]}..{second[:12]}" in ran.text
-    assert ran.result["explanation"]["fix"]["passes"]
+    assert "`git apply --index`, then `git submodule update --init`" in ran.text
+    apply_fix(repo, ran)
+    repo.git("submodule", "update", "--init")
+    assert not (repo.path / "src/inner/code").exists()
+
+
+def test_a_file_that_becomes_a_directory_is_not_blamed_on_the_files_in_it(repo, run):
+    repo.git("rm", "--quiet", "src/a")
+    repo.commit({"src/a/one": "1", "src/a/two": "2"})
+    ran = run("explain", "HEAD", "--run", "test -f src/a")
+    assert [(it["path"], it["change"]) for it in ran.result["lines"]] == [("src/a", "deleted file")]
+
+
+def test_a_line_that_grew_is_one_change_with_the_line_that_it_was(repo, run):
+    repo.commit({"src/f.py": "def f(x):\n    return x\n"})
+    repo.commit({"src/f.py": "def f(x):\n    y = 0\n    return x + y + BUG\n"})
+    (line,) = run("explain", "HEAD", "--run", NO_BUG).result["lines"]
+    assert (line["change"], line["was"].strip()) == ("changed", "return x")
 
 
 def test_a_line_in_a_new_file_with_crlf_is_found_and_undone(repo, run):

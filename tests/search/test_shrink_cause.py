@@ -37,11 +37,10 @@ class Simulated:
         if set(changes) in (set(), ALL):
             return Answer.YES if changes else Answer.NO
         key = (side, name(applied))
-        if key not in self.sure:
-            answer = self.judge.is_on(*key, sure)
-            self.corrections += self.answers.get(key, answer) is not answer
-            self.answers[key] = answer
-            self.sure |= {key} if sure else set()
+        answer = self.judge.is_on(*key, sure or key in self.sure)
+        self.corrections += self.answers.get(key, answer) is not answer
+        self.answers[key] = answer
+        self.sure |= {key} if sure else set()
         return self.answers[key]
 
     def cures(self, changes, sure=False):
@@ -62,8 +61,7 @@ class Simulated:
 
 def narrowed(check):
     narrowing = Narrowing(Simulated(check))
-    narrowing.find_cure()
-    narrowing.find_causes()
+    narrowing.narrow()
     return narrowing.result
 
 
@@ -137,6 +135,22 @@ def test_a_flaky_check_seldom_misleads(rate, background):
             return draw.random() < (rate if guilty in applied else background)
 
         wrong += causes(narrowed(fails_if(fails))) != [[guilty]]
+    assert wrong <= 1
+
+
+def test_a_check_that_only_seemed_steady_does_not_leave_an_innocent_cure():
+    """The culprit failed every run of its bisection, and fails 43% of the time."""
+    wrong = 0
+    for seed in range(100):
+        draw = random.Random(seed)
+        guilty, luck = draw.choice(sorted(ALL)), [True] * 2
+
+        def fails(applied, guilty=guilty, draw=draw, luck=luck):
+            return guilty in applied and (luck.pop() if luck else draw.random() < 0.43)
+
+        narrowing = Narrowing(Simulated(fails_if(fails), runs_of_each_side=2))
+        narrowing.narrow()
+        wrong += guilty not in narrowing.result.cure
     assert wrong <= 1
 
 

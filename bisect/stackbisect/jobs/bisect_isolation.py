@@ -5,7 +5,6 @@ flakiness. So the passing end is run again while a failing revision is the last 
 now fails, builds replace each other.
 """
 
-import math
 from collections import defaultdict
 
 from stackbisect.search.model import Options, Status, Trial
@@ -17,8 +16,7 @@ class Isolation:
         self.broken = False
         self._seen: dict[str, list[Status]] = defaultdict(list)
         self._passes = 0
-        missed = max(1 - options.repro_rate, 0.01)
-        self._passes_if_flaky = math.ceil(math.log(1 - options.confidence) / math.log(missed))
+        self._passes_if_flaky = options.passes_to_rule_out
 
     def record(self, trial: Trial, last_built: str | None) -> None:
         if trial.commit == self.passing_end != last_built and self._passed_when_fresh():

@@ -93,9 +93,7 @@ def _narrow(finding: Finding, trials: PartTrials, culprit: str) -> Cure | None:
     narrowing = Narrowing(subject, record)
     try:
         with suppress(BudgetSpentError):
-            narrowing.find_cure()
-            if narrowing.result.minimal and not is_fix:
-                narrowing.find_causes()
+            narrowing.narrow(with_causes=not is_fix)
     except NotInTheFilesError:
         record(Narrowed(()))
         raise

@@ -1,5 +1,6 @@
 """Writes fix.patch, and checks it at the end of the range that fails."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -38,7 +39,8 @@ def write_fix(finding: Finding, trials: PartTrials, cures: Sequence[Cure]) -> No
     at_end = write_patch(mirror, end.commit, patched) if patched else b""
     patch = at_end or b"".join(write_patch(mirror, it.failing, it.cured) for it in cures)
     (finding.run.path / FIX_FILE).write_bytes(patch)
-    written = FixChecked(FIX_FILE, end.label, applies=bool(at_end))
+    moves_submodule = bool(re.search(rb"(?m)^(index \S+|(new|deleted) file mode) 160000$", patch))
+    written = FixChecked(FIX_FILE, end.label, bool(at_end), moves_submodule=moves_submodule)
     journal.append(written)
     if not (patched and at_end):
         return

@@ -73,18 +73,20 @@ class CulpritDiff(WeighedDiff):
         answer = self._ask(Side.PASSING, self.cured(changes), description, sure)
         if sure and answer is Answer.YES:
             self._check_that_trials_can_fail()
+            return self._ask(Side.PASSING, self.cured(changes), description, sure)
         return answer
 
     def causes(self, changes: Sequence[Change], sure: bool = False) -> Answer:
         if not changes or edits_of(changes) == self.commits.edits:
             return Answer.YES if changes else Answer.NO
+        if self.commits.clashes(edits_of(changes)):
+            return Answer.UNKNOWN
         commit = self.commits.with_only(edits_of(changes))
         return self._ask(Side.FAILING, commit, f"with only {describe(changes)}", sure)
 
     def _ask(self, side: Side, commit: str, description: str, sure: bool) -> Answer:
         key = (side, commit)
-        if key in self._sure:
-            return self._answers[key]
+        sure = sure or key in self._sure  # Asked anew: the check may since have proved flaky.
         self._trials.admit(commit, description, owed=sure)
         answer = self._judge.is_on(side, commit, sure)
         if self._trials.lost_a_patch(commit, *self._sides):
@@ -101,7 +103,7 @@ class CulpritDiff(WeighedDiff):
         if any((side, answer) in failed for (side, _), answer in self._answers.items()):
             return
         copy = self.cured(())
-        if self._ask(Side.FAILING, copy, "with nothing changed", sure=True) is not Answer.YES:
+        if self._ask(Side.FAILING, copy, "with the whole diff", sure=True) is not Answer.YES:
             raise NotInTheFilesError
 
 

@@ -111,6 +111,7 @@ class FixChecked:
     applies: bool
     passes: bool | None = None
     seen: str = ""
+    moves_submodule: bool = False
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,8 @@ class Account:
             yield f"{self.label} passes without {it}."
         else:
             yield f"{self.label} passes without {_some_lines(found.cure)}."
+        if found.causes and set(found.cure.listed) - set(self.lines):
+            yield "Not all of those bring this failure, but the check passes only without them all."
         if not found.confirmed:
             yield "That has not been confirmed by repeats."
         elif not found.minimal:
@@ -183,7 +185,8 @@ class Explanation:
         if not fix.applies:
             return f"does not apply at {fix.end}. It is written for where the lines were found."
         if fix.passes:
-            return f"applies at {fix.end}, which then passes."
+            how = " Use `git apply --index`, then `git submodule update --init`."
+            return f"applies at {fix.end}, which then passes.{how * fix.moves_submodule}"
         seen = f": {fix.seen.rstrip('.')}" if fix.seen else ""
         if fix.passes is None:
             return f"applies at {fix.end}, but whether that then passes is not known{seen}."

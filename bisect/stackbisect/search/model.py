@@ -1,5 +1,6 @@
 """What goes into the search and what comes out of it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -55,6 +56,12 @@ class Options:
     any_failure: bool = False
     by_metric: bool = False
     jobs: int = 1
+
+    @property
+    def passes_to_rule_out(self) -> int:
+        """How many in a row make it unlikely that the failure is there at `repro_rate`."""
+        missed = max(1 - self.repro_rate, 0.01)
+        return math.ceil(math.log(1 - self.confidence) / math.log(missed))
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ either cures, and the cause is both. Of two that each fail alone, the cure is bo
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Generic, Protocol, TypeVar
@@ -20,8 +21,8 @@ _UNKNOWN_AT_FIRST, _UNKNOWN_IN_ALL = 4, 16
 
 
 class Subject(Protocol[Change]):
-    """A diff, and trials of its parts. A `sure` answer has been repeated until beyond doubt, and
-    holds from then on. Trials may raise BudgetSpentError."""
+    """A diff, and trials of its parts. A `sure` answer has been repeated until beyond doubt, as
+    far as the check is known by then. Trials may raise BudgetSpentError."""
 
     @property
     def corrections(self) -> int:
@@ -75,6 +76,21 @@ class Narrowing(Generic[Change]):
     ) -> None:
         self._subject, self._on_better = subject, on_better
         self.result = Narrowed(tuple(subject.others(())))
+
+    def narrow(self, with_causes: bool = True) -> None:
+        """The search for causes may show the check to be flakier than it seemed when the cure was
+        confirmed, so the cure is confirmed once more at the end."""
+        while True:
+            self.find_cure()
+            if not (with_causes and self.result.minimal and self.result.confirmed):
+                return None
+            with suppress(BudgetSpentError):
+                self.find_causes()
+            try:
+                if self._subject.cures(self.result.cure, sure=True) is Answer.YES:
+                    return None
+            except BudgetSpentError:
+                return self._tell(replace(self.result, confirmed=False))
 
     def find_cure(self) -> None:
         """A flaky check can pass by luck. When the repeats show that, the search starts again,

@@ -85,10 +85,21 @@ class FailureJudge(_Judge):
         super().__init__(run, failing, passing, earlier)
         self._target, self._options = target, options
         self._steady = steady or target.status is Status.BUILD_FAILED
-        self._found_flaky: set[str] = set()
+        tallies = {commit: self._tally(commit) for commit in list(self._runs)}
+        passing_never_fails = not self._tally(passing)[0]
+        self._found_flaky = {
+            commit
+            for commit, (fails, passes) in tallies.items()
+            if passing_never_fails and passes and fails >= _FAILURES_TO_BE_SURE
+        } - {failing}
+        # A check that has looked steady may not be, and of many trials some then pass by luck.
+        self._passes_of_a_cure = min(options.passes_to_rule_out, _MOST_RUNS)
 
     def is_on(self, side: Side, commit: str, sure: bool) -> Answer:
-        while (found := self._side(commit, sure)) is None:
+        is_cure = sure and side is Side.PASSING and not self._steady
+        while (found := self._side(commit, sure)) is None or (
+            is_cure and found is side and self._tally(commit)[1] < self._passes_of_a_cure
+        ):
             if self._is_untestable(commit) or len(self._runs[commit]) >= _MOST_RUNS:
                 return Answer.UNKNOWN
             self._run_again(commit)

@@ -109,10 +109,18 @@ def _replacements(old: Sequence[str], new: Sequence[str]) -> list[tuple[int, int
         (-likeness, abs(i - j), i, j)
         for i, before in enumerate(old_words)
         for j, after in enumerate(new_words)
-        if before and (likeness := SequenceMatcher(None, before, after).quick_ratio()) > _ALIKE
+        if before and (likeness := _likeness(before, after)) > _ALIKE
     ]
     pairs: list[tuple[int, int]] = []
     for *_, i, j in sorted(scored):
         if all((i - other_i) * (j - other_j) > 0 for other_i, other_j in pairs):
             pairs.append((i, j))
     return sorted(pairs)
+
+
+def _likeness(before: Sequence[str], after: Sequence[str]) -> float:
+    """A line that only grew or shrank at its end is still the same line."""
+    ratio = SequenceMatcher(None, before, after).quick_ratio()
+    shared = min(len(before), len(after))
+    grew = shared > 1 and before[:shared] == after[:shared]
+    return max(ratio, (1 + _ALIKE) / 2) if grew else ratio

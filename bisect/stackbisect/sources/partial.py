@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import PurePosixPath
 
 from stackbisect.errors import InfraError
 from stackbisect.sources.changes import Edit, EditKind, Entry, FileDiff
@@ -31,6 +32,19 @@ class PartialCommits:
         """The base, with these edits. A line of a new file brings the file."""
         new = (it for it in self.files if it.old is None and not applied.isdisjoint(it.edits))
         return self._commit(applied.union(file.edits[-1] for file in new))
+
+    def clashes(self, applied: frozenset[Edit]) -> bool:
+        """Whether a file would arrive where a directory stays, or the reverse. git would then drop
+        what stays, and the trial would hold more of the diff than it says."""
+        touched = [it for it in self.files if not applied.isdisjoint(it.edits)]
+        arriving = {PurePosixPath(it.new.path) for it in touched if it.new}
+        staying = {
+            PurePosixPath(it.old.path)
+            for it in self.files
+            if it.old and applied.isdisjoint(it.edits)
+        }
+        pairs = ((arriving, staying), (staying, arriving))
+        return any(not files.isdisjoint(path.parents) for paths, files in pairs for path in paths)
 
     def _commit(self, applied: frozenset[Edit]) -> str:
         if applied not in self._commits:
