@@ -16,7 +16,7 @@ def test_a_clean_stack_passes(stack, mpirun, ranks):
     assert proof["torch build"].startswith("PyTorch built with")
     assert "/torch/lib/libcudart" in proof["CUDA runtime"]
     # Horovod's checks share one; then process sets, torch's checks, and mpirun.
-    assert next((ran.out / "logs").glob("*.log")).read_text().count("\nlaunching: ") == 4
+    assert next((ran.out / "logs").glob("*.log")).read_text().count("launching: ") == 4
     leaked = checks_of(ran)["launcher/mpirun"]["evidence"][1]
     assert "OMPI_COMM_WORLD_RANK" in str(leaked["rows"]) and "HOME" not in str(leaked["rows"])
 

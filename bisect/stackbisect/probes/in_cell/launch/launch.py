@@ -68,6 +68,8 @@ class Launch:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+        if self._tail[-1:] not in (b"", b"\n"):  # A rank was ended in the middle of a line.
+            self._accept(b"\n")
         self._accept(self.nccl_log.encode())
 
     @property
