@@ -8,7 +8,7 @@ from typing import Protocol
 
 from stackbisect.config.cell import Cell
 from stackbisect.output import LineHandler
-from stackbisect.process import Completed
+from stackbisect.process import Command, Completed
 from stackbisect.progress import Progress
 from stackbisect.runtimes.lock import Lock
 from stackbisect.runtimes.resolve import Solver
@@ -67,6 +67,14 @@ class Environment(Protocol):
 
     def attach(self, task: Task) -> int:
         """Run on the user's terminal, with no deadline."""
+
+    def elsewhere(self, task: Task, with_gpus: bool = False) -> Command:
+        """What runs `task` on another machine that has this one's files at the same paths.
+
+        `task.gpus` plays no part. What the caller adds to the command's variables reaches the
+        task, and `CUDA_VISIBLE_DEVICES` is left for it to add. Raises UsageError if the runtime
+        can only run where its daemon is.
+        """
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Runs tasks as processes of this machine, for the conda and host runtimes."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stackbisect import network, process
@@ -24,6 +24,11 @@ class LocalEnvironment:
 
     def attach(self, task: Task) -> int:
         return process.attach(self._command(task))
+
+    def elsewhere(self, task: Task, with_gpus: bool = False) -> Command:
+        command = self._command(task)
+        env = {name: it for name, it in command.env.items() if name != "CUDA_VISIBLE_DEVICES"}
+        return replace(command, env=env)
 
     def _command(self, task: Task) -> Command:
         env = {**self.contents.variables, **task.env}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stackbisect.output import LineHandler
-from stackbisect.process import Completed
+from stackbisect.process import Command, Completed
 from stackbisect.runtimes.base import Contents, Environment, Task
 
 
@@ -24,6 +24,9 @@ class Unsetting:
 
     def attach(self, task: Task) -> int:
         return self.inner.attach(self._without(task))
+
+    def elsewhere(self, task: Task, with_gpus: bool = False) -> Command:
+        return self.inner.elsewhere(self._without(task), with_gpus)
 
     def _without(self, task: Task) -> Task:
         flags = [word for name in self.names if name not in task.env for word in ("-u", name)]

@@ -10,7 +10,7 @@ from stackbisect.cache import content_key
 from stackbisect.config.cell import BaseKind, Cell
 from stackbisect.errors import UsageError
 from stackbisect.output import LineHandler
-from stackbisect.process import Completed
+from stackbisect.process import Command, Completed
 from stackbisect.runtimes.base import Contents, Task, Toolchain
 from stackbisect.runtimes.docker.containers import Containers
 from stackbisect.runtimes.docker.context import STACK, USUAL_CUDA_HOME, Context
@@ -37,6 +37,12 @@ class DockerEnvironment:
 
     def attach(self, task: Task) -> int:
         return self.containers.attach(self.image, task)
+
+    def elsewhere(self, task: Task, with_gpus: bool = False) -> Command:
+        raise UsageError(
+            "The docker runtime runs only where its daemon is, and not on a cluster's nodes.",
+            "Use --runtime apptainer, which runs the same images, or --runtime conda.",
+        )
 
 
 def content_name(inspected: dict[str, Any]) -> str | None:
