@@ -2,12 +2,13 @@
 
 import os
 import platform
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from stackbisect.process import Command, run
+from stackbisect.process import Command, Completed, run
 
 # Horovod compiles for the build machine's CPU, so these belong in a build's key.
 _CPU_FEATURES = frozenset({"avx", "avx2", "avx512f", "f16c", "fma"})
@@ -33,9 +34,25 @@ class Host:
     gpus: tuple[HostGpu, ...] = ()
 
 
+@dataclass(frozen=True)
+class Node:
+    """A machine on which a trial ran, with the GPUs that the trial had there.
+
+    `name` is Slurm's, and empty for the host of the run itself.
+    """
+
+    name: str
+    driver: str | None = None
+    gpus: tuple[HostGpu, ...] = ()
+
+
+Ask = Callable[[Sequence[str]], Completed]
+
+
 def detect_host() -> Host:
-    driver, gpus = _ask_nvidia_smi()
-    return Host(platform.platform(), platform.machine(), _cores(), _cpu_features(), driver, gpus)
+    driver, gpus = gpus_from(lambda argv: run(Command(argv, 30)))
+    features = cpu_features_in(Path("/proc/cpuinfo").read_text())
+    return Host(platform.platform(), platform.machine(), _cores(), features, driver, _visible(gpus))
 
 
 def compile_jobs(host: Host, builds_at_once: int = 1) -> int:
@@ -53,19 +70,21 @@ def _cores() -> int:
         return allowed
 
 
-def _cpu_features() -> tuple[str, ...]:
-    return tuple(sorted(_CPU_FEATURES.intersection(Path("/proc/cpuinfo").read_text().split())))
+def cpu_features_in(cpuinfo: str) -> tuple[str, ...]:
+    return tuple(sorted(_CPU_FEATURES.intersection(cpuinfo.split())))
 
 
-def _ask_nvidia_smi() -> tuple[str | None, tuple[HostGpu, ...]]:
+def gpus_from(ask: Ask) -> tuple[str | None, tuple[HostGpu, ...]]:
+    """The driver and all GPUs of the machine on which `ask` runs nvidia-smi."""
+    fields = "driver_version,uuid,name"
     # Drivers before 510 refuse the whole query when it asks for compute_cap.
-    rows = _query("driver_version,uuid,name,compute_cap") or _query("driver_version,uuid,name")
-    gpus = [HostGpu(uuid, name, _sm(capability)) for _, uuid, name, *capability in rows]
-    return (rows[0][0] if rows else None), _visible(gpus)
+    rows = _query(ask, f"{fields},compute_cap") or _query(ask, fields)
+    gpus = tuple(HostGpu(uuid, name, _sm(capability)) for _, uuid, name, *capability in rows)
+    return (rows[0][0] if rows else None), gpus
 
 
-def _query(fields: str) -> list[list[str]]:
-    answer = run(Command(["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"], 30))
+def _query(ask: Ask, fields: str) -> list[list[str]]:
+    answer = ask(["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"])
     rows = [[part.strip() for part in line.split(",")] for line in answer.output.splitlines()]
     return [row for row in rows if answer.ok and len(row) == fields.count(",") + 1]
 
@@ -75,7 +94,7 @@ def _sm(capability: list[str]) -> int | None:
     return int(digits) if digits.isdigit() else None
 
 
-def _visible(gpus: list[HostGpu]) -> tuple[HostGpu, ...]:
+def _visible(gpus: Sequence[HostGpu]) -> tuple[HostGpu, ...]:
     """Leave alone the GPUs that a scheduler or the user has hidden."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is None:

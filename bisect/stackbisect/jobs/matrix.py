@@ -1,27 +1,34 @@
 """The matrix job: one revision, every cell, every probe."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from stackbisect.config.cell import Cell, NcclSource
 from stackbisect.config.matrix import Matrix
 from stackbisect.config.placement import gpu_access
+from stackbisect.config.shards import Shard
 from stackbisect.errors import InfraError, StackbisectError
 from stackbisect.jobs.locks import check_lock
 from stackbisect.jobs.matrix_plan import checks_of, plan_cells
+from stackbisect.jobs.parallel import in_parallel
 from stackbisect.jobs.setup import Setup, recorded_run
 from stackbisect.jobs.stack import FixedPartError
-from stackbisect.jobs.workbench import open_workbench
+from stackbisect.jobs.workbench import Workbench, open_workbench
 from stackbisect.observation import Device, Observation, Verdict
 from stackbisect.probes.base import Probe
 from stackbisect.record.directory import RunDirectory
+from stackbisect.record.events import TrialRan
+from stackbisect.record.shards import take_shard
 from stackbisect.report.matrix import write_matrix_reports
 from stackbisect.report.matrix_events import Check, ChecksAbandoned, MatrixPlanned
 from stackbisect.report.matrix_result import MatrixResult, read_result
 from stackbisect.runtimes.table import NoRuntimeError
 from stackbisect.sources.source import open_nccl_source
 from stackbisect.wording import count
+
+Checked = TrialRan | ChecksAbandoned
+"""What came of one check. Either kind has an `observation` and a `log`."""
 
 
 def run_matrix(
@@ -31,13 +38,16 @@ def run_matrix(
     probes: Sequence[Probe],
     out: Path | None,
     show: Callable[[MatrixResult], None],
+    shard: Shard | None = None,
 ) -> MatrixResult:
     """`show` gets the result once the reports are written, also after an interruption."""
+    sharding = take_shard(matrix.cells, shard)
     commit = setup.source.resolve(revision)
     release = setup.source.version(commit)
     if release:
         matrix = matrix.for_release(setup.project.name, release)
-    for cell in matrix.cells:
+    cells = [cell for cell in matrix.cells if sharding.covers(cell.id)]
+    for cell in cells:
         check_lock(cell, setup.locks.get(cell.id))
         if isinstance(cell.nccl, NcclSource) and cell.id not in setup.locks:
             with suppress(InfraError):  # A host that does not answer fails its own cells only.
@@ -53,6 +63,8 @@ def run_matrix(
         (*matrix.warnings, *_missing_locks(setup, matrix), *_unknown_release(matrix, release)),
     )
     _announce(setup, plan)
+    if shard:
+        setup.progress.say(f"shard {shard}: {count(len(cells), 'cell')}")
 
     def report(run: RunDirectory) -> None:
         result = read_result(run.journal)
@@ -60,11 +72,26 @@ def run_matrix(
         show(result)
 
     with recorded_run("matrix", setup, out, report) as run:
+        if sharding.taken:
+            run.journal.append(sharding.taken)
         run.journal.append(plan)
-        for cell in matrix.cells:
-            _check_cell(setup, cell, commit, checks_of(cell, probes), run)
+        check_cells(setup, commit, [(cell, checks_of(cell, probes)) for cell in cells], run)
     setup.progress.say(f"report: {run.path / 'index.html'}")
     return read_result(run.journal)
+
+
+def check_cells(
+    setup: Setup,
+    commit: str,
+    work: Sequence[tuple[Cell, Mapping[Check, Probe]]],
+    run: RunDirectory,
+) -> dict[str, dict[Check, Checked]]:
+    """Runs each cell's checks on a revision, and gives what came of each, by cell ID.
+
+    All of it is journalled too. Under Slurm, several cells are checked at once.
+    """
+    outcomes = in_parallel(lambda it: _check_cell(setup, it[0], commit, it[1], run), work, 1)
+    return {cell.id: outcome for (cell, _), outcome in zip(work, outcomes, strict=True)}
 
 
 def _missing_locks(setup: Setup, matrix: Matrix) -> list[str]:
@@ -88,31 +115,40 @@ def _announce(setup: Setup, plan: MatrixPlanned) -> None:
 
 
 def _check_cell(
-    setup: Setup, cell: Cell, commit: str, checks: dict[Check, Probe], run: RunDirectory
-) -> None:
+    setup: Setup, cell: Cell, commit: str, checks: Mapping[Check, Probe], run: RunDirectory
+) -> dict[Check, Checked]:
     """Whatever goes wrong in the cell is journalled, and goes no further."""
-    waiting: dict[Check, Probe] = {}
-    for check, probe in checks.items():
-        if reason := _why_not(setup, cell, check, probe):
-            not_run = Observation(Verdict.NOT_RUN, reason)
-            run.journal.append(ChecksAbandoned(cell.id, (check,), not_run))
-        else:
-            waiting[check] = probe
-    if not waiting:
-        return
+    done: dict[Check, Checked] = {}
+
+    def abandon(some: Sequence[Check], observation: Observation) -> None:
+        run.journal.append(event := ChecksAbandoned(cell.id, tuple(some), observation))
+        done.update(dict.fromkeys(some, event))
+
     try:
-        with open_workbench(setup, cell, run) as workbench:
-            for check, probe in list(waiting.items()):
-                along = [it for other, it in waiting.items() if other.device is check.device]
-                trial = workbench.trial(commit, probe, check.device or Device.CPU, along=along)
-                del waiting[check]
-                verdict = trial.observation.verdict
-                if not probe.traits.in_suite or verdict not in (Verdict.PASS, Verdict.NOT_RUN):
-                    setup.progress.say(f"  {check.title}: {verdict}")
+        for check, probe in checks.items():
+            if reason := _why_not(setup, cell, check, probe):
+                abandon([check], Observation(Verdict.NOT_RUN, reason))
+        if waiting := {check: probe for check, probe in checks.items() if check not in done}:
+            with open_workbench(setup, cell, run) as workbench:
+                done.update(_trials(setup, workbench, commit, waiting))
     except (StackbisectError, OSError) as error:
         observation = _as_observation(error)
-        run.journal.append(ChecksAbandoned(cell.id, tuple(waiting), observation))
+        abandon([check for check in checks if check not in done], observation)
         setup.progress.say(f"cell: {cell.id}: {observation.verdict}")
+    return done
+
+
+def _trials(
+    setup: Setup, workbench: Workbench, commit: str, waiting: dict[Check, Probe]
+) -> Iterator[tuple[Check, TrialRan]]:
+    for check, probe in list(waiting.items()):
+        along = [it for other, it in waiting.items() if other.device is check.device]
+        trial = workbench.trial(commit, probe, check.device or Device.CPU, along=along)
+        del waiting[check]
+        verdict = trial.observation.verdict
+        if not probe.traits.in_suite or verdict not in (Verdict.PASS, Verdict.NOT_RUN):
+            setup.progress.say(f"  {check.title}: {verdict}")
+        yield check, trial
 
 
 def _why_not(setup: Setup, cell: Cell, check: Check, probe: Probe) -> str | None:
