@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,18 +33,18 @@ class Host:
     cpu_features: tuple[str, ...]
     driver: str | None = None
     gpus: tuple[HostGpu, ...] = ()
+    cpu_model: str = ""
 
 
 @dataclass(frozen=True)
 class Node:
-    """A machine on which a trial ran, with the GPUs that the trial had there.
+    """A machine on which a trial ran. Its `host` has only the GPUs that the trial held.
 
     `name` is Slurm's, and empty for the host of the run itself.
     """
 
     name: str
-    driver: str | None = None
-    gpus: tuple[HostGpu, ...] = ()
+    host: Host
 
 
 Ask = Callable[[Sequence[str]], Completed]
@@ -51,8 +52,9 @@ Ask = Callable[[Sequence[str]], Completed]
 
 def detect_host() -> Host:
     driver, gpus = gpus_from(lambda argv: run(Command(argv, 30)))
-    features = cpu_features_in(Path("/proc/cpuinfo").read_text())
-    return Host(platform.platform(), platform.machine(), _cores(), features, driver, _visible(gpus))
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    processors = (platform.machine(), _cores(), cpu_features_in(cpuinfo))
+    return Host(platform.platform(), *processors, driver, _visible(gpus), cpu_model_in(cpuinfo))
 
 
 def compile_jobs(host: Host, builds_at_once: int = 1) -> int:
@@ -72,6 +74,11 @@ def _cores() -> int:
 
 def cpu_features_in(cpuinfo: str) -> tuple[str, ...]:
     return tuple(sorted(_CPU_FEATURES.intersection(cpuinfo.split())))
+
+
+def cpu_model_in(cpuinfo: str) -> str:
+    found = re.search(r"(?m)^model name\s*:(.*)", cpuinfo)
+    return " ".join(found[1].split()) if found else ""
 
 
 def gpus_from(ask: Ask) -> tuple[str | None, tuple[HostGpu, ...]]:

@@ -1,7 +1,8 @@
 """The matrix job: one revision, every cell, every probe."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from stackbisect.config.cell import Cell, NcclSource
@@ -18,7 +19,6 @@ from stackbisect.jobs.workbench import Workbench, open_workbench
 from stackbisect.observation import Device, Observation, Verdict
 from stackbisect.probes.base import Probe
 from stackbisect.record.directory import RunDirectory
-from stackbisect.record.events import TrialRan
 from stackbisect.record.shards import take_shard
 from stackbisect.report.matrix import write_matrix_reports
 from stackbisect.report.matrix_events import Check, ChecksAbandoned, MatrixPlanned
@@ -27,8 +27,9 @@ from stackbisect.runtimes.table import NoRuntimeError
 from stackbisect.sources.source import open_nccl_source
 from stackbisect.wording import count
 
-Checked = TrialRan | ChecksAbandoned
-"""What came of one check. Either kind has an `observation` and a `log`."""
+Checks = dict[Check, Probe]
+Visit = Callable[[Workbench, Checks], None]
+"""Runs a cell's checks, and removes each from those given once it is journalled."""
 
 
 def run_matrix(
@@ -75,23 +76,21 @@ def run_matrix(
         if sharding.taken:
             run.journal.append(sharding.taken)
         run.journal.append(plan)
-        check_cells(setup, commit, [(cell, checks_of(cell, probes)) for cell in cells], run)
+        plans = [(cell, checks_of(cell, probes)) for cell in cells]
+        visit_cells(setup, plans, run, partial(_run_checks, setup, commit))
     setup.progress.say(f"report: {run.path / 'index.html'}")
     return read_result(run.journal)
 
 
-def check_cells(
-    setup: Setup,
-    commit: str,
-    work: Sequence[tuple[Cell, Mapping[Check, Probe]]],
-    run: RunDirectory,
-) -> dict[str, dict[Check, Checked]]:
-    """Runs each cell's checks on a revision, and gives what came of each, by cell ID.
+def visit_cells(
+    setup: Setup, plans: Sequence[tuple[Cell, Checks]], run: RunDirectory, visit: Visit
+) -> None:
+    """Calls `visit` for each cell in which anything can run; under Slurm, for several at once.
 
-    All of it is journalled too. Under Slurm, several cells are checked at once.
+    Checks that cannot run are journalled as abandoned. So are those that `visit` has not removed
+    when something goes wrong in the cell, which goes no further.
     """
-    outcomes = in_parallel(lambda it: _check_cell(setup, it[0], commit, it[1], run), work, 1)
-    return {cell.id: outcome for (cell, _), outcome in zip(work, outcomes, strict=True)}
+    in_parallel(lambda plan: _visit_cell(setup, *plan, run, visit), plans, 1)
 
 
 def _missing_locks(setup: Setup, matrix: Matrix) -> list[str]:
@@ -114,33 +113,24 @@ def _announce(setup: Setup, plan: MatrixPlanned) -> None:
         setup.progress.say(f"warning: {warning}")
 
 
-def _check_cell(
-    setup: Setup, cell: Cell, commit: str, checks: Mapping[Check, Probe], run: RunDirectory
-) -> dict[Check, Checked]:
-    """Whatever goes wrong in the cell is journalled, and goes no further."""
-    done: dict[Check, Checked] = {}
-
-    def abandon(some: Sequence[Check], observation: Observation) -> None:
-        run.journal.append(event := ChecksAbandoned(cell.id, tuple(some), observation))
-        done.update(dict.fromkeys(some, event))
-
+def _visit_cell(setup: Setup, cell: Cell, checks: Checks, run: RunDirectory, visit: Visit) -> None:
+    waiting = dict(checks)
     try:
         for check, probe in checks.items():
             if reason := _why_not(setup, cell, check, probe):
-                abandon([check], Observation(Verdict.NOT_RUN, reason))
-        if waiting := {check: probe for check, probe in checks.items() if check not in done}:
+                not_run = Observation(Verdict.NOT_RUN, reason)
+                run.journal.append(ChecksAbandoned(cell.id, (check,), not_run))
+                del waiting[check]
+        if waiting:
             with open_workbench(setup, cell, run) as workbench:
-                done.update(_trials(setup, workbench, commit, waiting))
+                visit(workbench, waiting)
     except (StackbisectError, OSError) as error:
         observation = _as_observation(error)
-        abandon([check for check in checks if check not in done], observation)
+        run.journal.append(ChecksAbandoned(cell.id, tuple(waiting), observation))
         setup.progress.say(f"cell: {cell.id}: {observation.verdict}")
-    return done
 
 
-def _trials(
-    setup: Setup, workbench: Workbench, commit: str, waiting: dict[Check, Probe]
-) -> Iterator[tuple[Check, TrialRan]]:
+def _run_checks(setup: Setup, commit: str, workbench: Workbench, waiting: Checks) -> None:
     for check, probe in list(waiting.items()):
         along = [it for other, it in waiting.items() if other.device is check.device]
         trial = workbench.trial(commit, probe, check.device or Device.CPU, along=along)
@@ -148,7 +138,6 @@ def _trials(
         verdict = trial.observation.verdict
         if not probe.traits.in_suite or verdict not in (Verdict.PASS, Verdict.NOT_RUN):
             setup.progress.say(f"  {check.title}: {verdict}")
-        yield check, trial
 
 
 def _why_not(setup: Setup, cell: Cell, check: Check, probe: Probe) -> str | None:
