@@ -19,6 +19,7 @@ COMMANDS = [
     "matrix",
     "probe",
     "report",
+    "resume",
     "inspect",
     "images",
     "shell",

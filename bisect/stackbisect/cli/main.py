@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 from stackbisect import __version__
@@ -21,6 +22,7 @@ COMMANDS = {
     "matrix": "build one revision in each cell of a matrix, and run the probes",
     "probe": "run the probes on a stack that is already installed",
     "report": "read a saved result, and write its report",
+    "resume": "go on with a run that was interrupted or killed",
     "inspect": "list the CUDA kernels of a library or wheel, and the GPUs they run on",
     "images": "render, build, push, pull and prune the cells' Docker images",
     "shell": "open a shell in a cell, with a revision built",
@@ -68,12 +70,16 @@ def _run_command(name: str, arguments: list[str]) -> int:
     from stackbisect.cli.terminal import Terminal
     from stackbisect.sources.repository import forget_enclosing_repository
 
+    command, args = parse_command(name, arguments)
+    forget_enclosing_repository()
+    return int(command.run(args, Terminal()))
+
+
+def parse_command(name: str, arguments: Sequence[str]) -> tuple[ModuleType, argparse.Namespace]:
     command = importlib.import_module(f"stackbisect.cli.{name}")
     parser = _CommandParser(f"stackbisect {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
-    args = parser.parse_args(arguments)
-    forget_enclosing_repository()
-    return int(command.run(args, Terminal()))
+    return command, parser.parse_args(arguments)
 
 
 class _CommandParser(argparse.ArgumentParser):

@@ -12,6 +12,7 @@ from stackbisect.config.matrix import Matrix, load_matrix
 from stackbisect.config.project import Project, load_project
 from stackbisect.errors import UsageError
 from stackbisect.host import detect_host
+from stackbisect.jobs.resuming import PinnedSource, unfinished_run
 from stackbisect.jobs.setup import Held, Setup
 from stackbisect.probes.base import Probe
 from stackbisect.probes.commands import BuildAlone
@@ -120,11 +121,15 @@ def setup_from(
     project = project or project_from(args)
     locks = read_locks(args.lock) if args.lock else {}
     runtimes = runtimes_from(args)
+    source, host = open_source(project, progress, args.repo, SourceKind(args.source)), detect_host()
+    given = vars(args)
+    resumes = given.get("resumes") or unfinished_run(given.get("out"), host, source)
+    pins = dict(resumes.revisions if resumes else {})
     return Setup(
         project,
-        open_source(project, progress, args.repo, SourceKind(args.source)),
+        PinnedSource(source.origin, source.version_file, pins),
         runtimes,
-        detect_host(),
+        host,
         progress,
         _held(args, project, progress),
         locks,
@@ -132,6 +137,7 @@ def setup_from(
         getattr(args, "ranks", None),
         build_timeout=args.build_timeout,
         suite=settings.Settings.from_flags(args),
+        resumes=resumes,
     )
 
 

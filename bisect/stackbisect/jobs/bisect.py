@@ -48,7 +48,8 @@ def bisect(setup: Setup, request: Request, then: Callable[[Finding], None]) -> B
             trials = Trials(setup, bench, options, request.patterns, request.device)
             order = [history.old, history.new][:: -1 if options.find is Find.FIX else 1]
             ends = check_ends(setup, trials, request.probes, order, run)
-            loop = SearchLoop(setup, trials, ends, history, options, bench.builder.is_built)
+            is_built = bench.builder.is_built
+            loop = SearchLoop(setup, trials, ends, history, options, run.memory, is_built)
             conclusion = _record(setup, run, history, ends, loop.conclude())
             write_bisection_files(run)
             then(Finding(setup, run, trials, history, options, ends, conclusion))

@@ -52,7 +52,8 @@ def check_ends(
         for trial in ran if one_of_many and not all(map(_is_uneventful, ran)) else ():
             trials.show(trial)
         suite.append(Ends(probe, *ran))
-        if any(build and build.failure for build in map(trials.bench.built, order)):
+        failed_builds = (build and build.failure for build in map(trials.bench.built, order))
+        if any(failed_builds) or any(trial.log and not trial.ran for trial in ran):
             break  # A failed build fails every probe alike.
     if len(suite) > _SHOWN_IN_FULL:
         _show_tallies(suite, setup.progress)

@@ -10,6 +10,7 @@ from stackbisect.jobs.bisect_isolation import Isolation
 from stackbisect.jobs.bisect_trials import TrialsOn
 from stackbisect.jobs.setup import Setup
 from stackbisect.observation import Verdict
+from stackbisect.record.attempts import Memory
 from stackbisect.search.engine import Search
 from stackbisect.search.model import Conclusion, History, Options, Outcome, Step
 from stackbisect.wording import count
@@ -26,9 +27,10 @@ class SearchLoop:
         ends: Ends,
         history: History,
         options: Options,
+        memory: Memory,
         is_built: Callable[[str], bool] = lambda _: False,
     ) -> None:
-        self._is_built = is_built
+        self._is_built, self._memory = is_built, memory
         self._setup, self._trials, self._ends, self._history = setup, trials, ends, history
         self._first = [trials.meaning(trial) for trial in (ends.passing, ends.failing)]
         trials.timed |= all(trial.metric is not None for trial in self._first)
@@ -55,15 +57,25 @@ class SearchLoop:
             if self._isolation and self._isolation.wants_a_run(bench.last_built):
                 self._try((self._isolation.passing_end,))
             elif isinstance(decision, Step):
-                self._try(decision.commits)
+                self._take(decision)
             else:  # The check is still owed, and needs a failing revision to be the last built.
                 bench.forget(self._ends.failing.commit)
                 self._try((self._ends.failing.commit,))
                 if self._isolation and not self._isolation.wants_a_run(bench.last_built):
                     self._start_over()
 
-    def _try(self, commits: tuple[str, ...]) -> None:
-        for ran in self._trials.run(self._ends.probe, commits, self._build_tries):
+    def _take(self, step: Step) -> None:
+        """A step depends on costs and on the cache, so a resumed run retraces its earlier ones."""
+        key = f"step {self._ends.probe.name} {self._history.old} {self._history.new}"
+        if earlier := self._memory.recall(key):
+            self._try(earlier, again=self._memory.has(key))
+        else:
+            self._memory.note(key, step.commits)
+            self._try(step.commits)
+
+    def _try(self, commits: tuple[str, ...], again: bool = False) -> None:
+        """With `again`, the trials are known to have finished, and need no builds."""
+        for ran in self._trials.run(self._ends.probe, commits, self._build_tries, again=again):
             self._later_runs += 1
             self._search.record(trial := self._trials.meaning(ran))
             if self._isolation:

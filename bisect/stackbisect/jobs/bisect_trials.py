@@ -81,6 +81,7 @@ class TrialsOn(Generic[SomeBench]):
         build_tries: int,
         along: Sequence[Probe] = (),
         quiet: bool = False,
+        again: bool = False,
     ) -> list[TrialRan]:
         """`along` are the probes that will be asked for next, which may share a launch."""
         device = self._any_gpu if probe.traits.one_gpu_is_enough else self._device
@@ -91,7 +92,7 @@ class TrialsOn(Generic[SomeBench]):
                 self.show(trial)
             return trial
 
-        if self.timed:  # Nothing else may use the machine while something is timed.
+        if self.timed and not again:  # Nothing else may use the machine while something is timed.
             self.build(commits, build_tries)
         return in_parallel(one, commits, 1 if self.timed else self.jobs)
 

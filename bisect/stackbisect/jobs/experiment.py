@@ -85,7 +85,8 @@ class Experiment:
         """Along `labels`, from the old end to the new."""
         pairs = list(zip(labels[1:], labels, strict=False))[::-1]
         history = History(labels[0], labels[-1], {label: [parent] for label, parent in pairs})
-        conclusion = SearchLoop(self.setup, self.trials, ends, history, options).conclude()
+        loop = SearchLoop(self.setup, self.trials, ends, history, options, self.run.memory)
+        conclusion = loop.conclude()
         ends_seen = [it for end in (history.old, history.new) for it in self.runs(ends.probe, end)]
         raise_if_machine_failed(ends_seen, [history.old, history.new])
         return conclusion

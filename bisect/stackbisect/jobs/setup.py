@@ -1,25 +1,26 @@
 """What every job is given, and the run directory's life from start to report."""
 
-import sys
+import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from stackbisect import __version__
 from stackbisect.cache import cache_directory
 from stackbisect.config.project import Project
 from stackbisect.errors import StackbisectError
 from stackbisect.host import Host
+from stackbisect.jobs.resuming import PinnedSource, enclosing_run, starting
 from stackbisect.probes.in_cell.settings import Settings
 from stackbisect.progress import Progress
 from stackbisect.record.directory import RunDirectory, new_run_path, open_run
-from stackbisect.record.events import RunStarted, RunStopped
+from stackbisect.record.events import RunFinished, RunStarted, RunStopped
 from stackbisect.runtimes.base import Runtime
 from stackbisect.runtimes.lock import Lock
 from stackbisect.sources.patches import Patch
 from stackbisect.sources.source import Source
+from stackbisect.wording import count
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,10 @@ class Held:
 
 @dataclass(frozen=True)
 class Setup:
-    """`build_command` replaces the project's, and is run in place. `locks` are by cell ID."""
+    """`build_command` replaces the project's, and is run in place. `locks` are by cell ID.
+
+    `resumes` is the start of the run that this one goes on with.
+    """
 
     project: Project
     source: Source
@@ -50,13 +54,15 @@ class Setup:
     patches: tuple[Patch, ...] = ()
     suite: Settings = field(default_factory=Settings)
     started: float = field(default_factory=time.monotonic)
+    resumes: RunStarted | None = None
 
 
 def recorded_run(
     job: str, setup: Setup, out: Path | None, write_reports: Callable[[RunDirectory], None]
 ) -> AbstractContextManager[RunDirectory]:
     path = out or new_run_path(_runs_directory(setup), job)
-    return recorded(job, path, setup.host, setup.progress, write_reports)
+    pins = setup.source.pins if isinstance(setup.source, PinnedSource) else {}
+    return recorded(job, path, setup.host, setup.progress, write_reports, pins, setup.resumes)
 
 
 @contextmanager
@@ -66,13 +72,22 @@ def recorded(
     host: Host,
     progress: Progress,
     write_reports: Callable[[RunDirectory], None],
+    revisions: Mapping[str, str] | None = None,
+    resumes: RunStarted | None = None,
 ) -> Iterator[RunDirectory]:
     """A run directory whose lock and reports are written however the job ends."""
-    with open_run(path, RunStarted(job, tuple(sys.argv[1:]), __version__, host)) as run:
+    started = replace(resumes or starting(job, host), job=job, revisions=dict(revisions or {}))
+    with open_run(path, started, resume=resumes is not None) as run:
+        if run.resumed:
+            kept = count(run.memory.trials_left, "finished trial")
+            progress.say(f"resuming {run.path}, with {kept}")
         try:
             yield run
+            run.journal.append(RunFinished())
         except KeyboardInterrupt:
             _stop(run, progress, "It was interrupted.")
+            if revisions is not None and not enclosing_run(run.path):
+                progress.say(f"to go on: {shlex.join(['stackbisect', 'resume', str(run.path)])}")
             raise
         except StackbisectError as error:
             _stop(run, progress, str(error))

@@ -5,35 +5,52 @@ import json
 import re
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
 from stackbisect.cache import cache_directory, content_key, write_atomically
 from stackbisect.errors import UsageError
+from stackbisect.record.attempts import Memory
 from stackbisect.record.events import EnvironmentReady, RunStarted
 from stackbisect.record.journal import Journal
 from stackbisect.runtimes.lock import Lock
 
 _JOURNAL = "journal.jsonl"
 _LOCK = "lock.json"
+_ATTEMPTS = "attempts"
+Event = TypeVar("Event")
 _OWN_FILES = (
-    *(_JOURNAL, _LOCK, "result.json", "index.html", "logs"),
+    *(_LOCK, _ATTEMPTS, "result.json", "index.html", "logs"),
     *("fix.patch", "reproducer", "commits", "releases"),
+    _JOURNAL,  # Moved last: it is what marks the directory as a run's.
 )
 
 
 class RunDirectory:
-    def __init__(self, path: Path) -> None:
+    """`attempts` are the journals of a resumed run's earlier attempts, oldest first."""
+
+    def __init__(self, path: Path, attempts: Sequence[Journal] = ()) -> None:
         self.path = path
         self.journal = Journal(path / _JOURNAL)
-        self._log_numbers = itertools.count(1)
+        self._attempts = attempts
+        self.memory = Memory(self.journal, attempts)
+        self._log_numbers = itertools.count(_last_log_number(path) + 1 if attempts else 1)
         self._numbering = threading.Lock()
+
+    @property
+    def resumed(self) -> bool:
+        return bool(self._attempts)
+
+    def earlier(self, kind: type[Event]) -> list[Event]:
+        """The events of one kind in all earlier attempts."""
+        return [event for journal in self._attempts for event in journal.read(kind)]
 
     def new_log(self, *words: str) -> Path:
         with self._numbering:
@@ -61,37 +78,45 @@ def new_run_path(parent: Path, job: str) -> Path:
     return path
 
 
+def holds_run(path: Path) -> bool:
+    return (path / _JOURNAL).is_file()
+
+
 def check_usable(path: Path) -> None:
     """Refuse a path that holds anything but an earlier run."""
     if path.exists() and not path.is_dir():
         raise UsageError(f"{path} is a file.", "Give --out a new or empty directory.")
-    if path.is_dir() and any(path.iterdir()) and not (path / _JOURNAL).exists():
+    if path.is_dir() and any(path.iterdir()) and not holds_run(path):
         raise UsageError(f"{path} holds other files.", "Give --out a new or empty directory.")
 
 
 @contextmanager
-def open_run(path: Path, started: RunStarted) -> Iterator[RunDirectory]:
-    """Start a run in `path`. An earlier run there is moved to `earlier/N`."""
+def open_run(path: Path, started: RunStarted, resume: bool = False) -> Iterator[RunDirectory]:
+    """Start a run in `path`. An earlier run there is resumed, or else moved to `earlier/N`."""
     path = path.resolve()
     check_usable(path)
     try:
         claim = FileLock(cache_directory("claims") / content_key(str(path))).acquire(timeout=0)
     except Timeout as error:
-        raise UsageError(f"Another run is writing to {path}.", "Give another --out.") from error
+        remedy = "Let it finish, or stop it first." if resume else "Give another --out."
+        raise UsageError(f"Another run is writing to {path}.", remedy) from error
     with claim:
         try:
-            _set_aside(path)
-            (path / "logs").mkdir(parents=True)
+            path.mkdir(parents=True, exist_ok=True)
+            attempts = _keep_attempt(path) if resume and holds_run(path) else []
+            if not attempts:
+                _set_aside(path)
+            run = RunDirectory(path, attempts)
+            run.journal.start(started)
+            (path / "logs").mkdir(exist_ok=True)
         except OSError as error:
             raise _unwritable(path, error) from error
-        run = RunDirectory(path)
-        run.journal.append(started)
         yield run
 
 
 def saved_run(path: Path) -> RunDirectory:
     """An earlier run, to read."""
-    if not (path / _JOURNAL).is_file():
+    if not holds_run(path):
         raise UsageError(f"{path} holds no {_JOURNAL}.", "Name the directory of a run.")
     return RunDirectory(path)
 
@@ -108,8 +133,23 @@ def read_locks(run: Path) -> dict[str, Lock]:
         ) from error
 
 
+def _keep_attempt(path: Path) -> list[Journal]:
+    """Copies the journal, so that a kill at any moment leaves a run that can be resumed."""
+    folder = path / _ATTEMPTS
+    folder.mkdir(exist_ok=True)
+    kept = sorted(folder.glob("[0-9]*.jsonl"))
+    kept.append(folder / f"{len(kept) + 1:04}.jsonl")
+    write_atomically(kept[-1], (path / _JOURNAL).read_text(encoding="utf-8"))
+    return [Journal(file) for file in kept]
+
+
+def _last_log_number(path: Path) -> int:
+    numbers = (log.name.partition("-")[0] for log in (path / "logs").glob("*"))
+    return max((int(number) for number in numbers if number.isdecimal()), default=0)
+
+
 def _set_aside(path: Path) -> None:
-    if not (path / _JOURNAL).exists():
+    if not holds_run(path):
         return
     places = (path / "earlier" / str(number) for number in itertools.count(1))
     place = next(place for place in places if not place.exists())

@@ -1,6 +1,7 @@
 """The journal's events that every job writes. Logs are named relative to the run directory."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from stackbisect.config.cell import Cell
@@ -11,7 +12,8 @@ from stackbisect.runtimes.lock import Lock
 
 @dataclass(frozen=True)
 class RunStarted:
-    """`directory` is where the relative paths among the arguments start."""
+    """`directory` is where the relative paths among the arguments start. `revisions` has the
+    commit that each name meant, and `inputs` the digest of each script or setting named."""
 
     job: str
     arguments: tuple[str, ...]
@@ -19,6 +21,13 @@ class RunStarted:
     host: Host
     schema: int = 1
     directory: str = field(default_factory=os.getcwd)
+    revisions: Mapping[str, str] = field(default_factory=dict)
+    inputs: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RunFinished:
+    """The job came to its end, whatever the outcome."""
 
 
 @dataclass(frozen=True)

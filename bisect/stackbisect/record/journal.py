@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
+from stackbisect.cache import write_atomically
 from stackbisect.redaction import redact
 
 Event = TypeVar("Event")
@@ -23,12 +24,17 @@ class Journal:
         self._path = path
         self._writing = threading.Lock()
 
+    def start(self, event: object) -> None:
+        """Begin anew. An earlier journal stays whole until this one has its first line."""
+        if self._path.exists():
+            write_atomically(self._path, _line(event))
+        else:
+            self.append(event)
+
     def append(self, event: object) -> None:
-        fields = _cleaned(_adapter(type(event)).dump_python(event))
-        time = datetime.now(UTC).isoformat(timespec="seconds")
-        line = json.dumps({"event": _name(type(event)), "time": time, **fields})
+        line = _line(event)
         with self._writing, self._path.open("a", encoding="utf-8") as file:
-            file.write(f"{line}\n")
+            file.write(line)
 
     def read(self, kind: type[Event]) -> list[Event]:
         """The events of one kind, oldest first."""
@@ -38,12 +44,18 @@ class Journal:
         return [_adapter(kind).validate_json(line) for line in lines if line.startswith(start)]
 
 
+def _line(event: object) -> str:
+    fields = _cleaned(_adapter(type(event)).dump_python(event))
+    time = datetime.now(UTC).isoformat(timespec="seconds")
+    return json.dumps({"event": _name(type(event)), "time": time, **fields}) + "\n"
+
+
 def _cleaned(value: Any) -> Any:
     """Without credentials, and without the stray bytes that a path or an argument may hold."""
     if isinstance(value, str | Path):
         return redact(str(value)).encode(errors="replace").decode()
     if isinstance(value, dict):
-        return {key: _cleaned(item) for key, item in value.items()}
+        return {_cleaned(key): _cleaned(item) for key, item in value.items()}
     if isinstance(value, list | tuple | frozenset):
         return [_cleaned(item) for item in value]
     return value

@@ -1,0 +1,53 @@
+"""`stackbisect resume DIR`: a run's own command again, with its finished trials kept."""
+
+import argparse
+import os
+from pathlib import Path
+
+from stackbisect.cli.main import parse_command
+from stackbisect.cli.terminal import Terminal
+from stackbisect.errors import ExitCode, UsageError
+from stackbisect.host import detect_host
+from stackbisect.jobs.resuming import enclosing_run, why_not_resume
+from stackbisect.record.directory import saved_run
+from stackbisect.record.events import RunStarted
+from stackbisect.runtimes.differences import MASK
+
+_RESUMABLE = ("bisect", "explain", "triage", "compare", "matrix", "qualify")
+_AFRESH = "Start its command again, with a new --out."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", type=Path, metavar="DIR", help="the run directory")
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
+    path = args.directory.resolve()
+    started = _start_of(path)
+    try:
+        os.chdir(started.directory)
+    except OSError as error:
+        cause = f"The run was started in {started.directory}: {error.strerror}."
+        raise UsageError(cause, "Restore that directory, or start the run again.") from error
+    if reason := why_not_resume(started, detect_host()):
+        raise UsageError(f"{path} cannot be resumed: {reason}.", _AFRESH)
+    command, stored = parse_command(started.arguments[0], started.arguments[1:])
+    vars(stored).update(out=path, resumes=started)
+    return ExitCode(command.run(stored, terminal))
+
+
+def _start_of(path: Path) -> RunStarted:
+    started = next(iter(saved_run(path).journal.read(RunStarted)), None)
+    if started is None:
+        raise UsageError(f"The run in {path} was stopped before it began.", _AFRESH)
+    name = next(iter(started.arguments), started.job)
+    if name not in _RESUMABLE:
+        raise UsageError(f"A run of `stackbisect {name}` has no trials to resume.", _AFRESH)
+    if outer := enclosing_run(path):
+        raise UsageError(f"{path} is a part of the run in {outer}.", "Resume that one.")
+    if any(f"{before}{MASK}" in it for it in started.arguments for before in ("/", "=", " ")):
+        raise UsageError(
+            "The run's command held a secret, which is not stored.",
+            f"Give the same command again, with --out {path}.",
+        )
+    return started

@@ -1,0 +1,103 @@
+"""What a resumed run remembers of its earlier attempts.
+
+A resumed job starts from its beginning with a new journal, and is handed each finished trial when
+it asks for it. The journal then reads as that of one unbroken run.
+"""
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from stackbisect.observation import Device, Verdict
+from stackbisect.record.events import BuildEnded, EnvironmentReady, TrialRan
+from stackbisect.record.journal import Journal
+from stackbisect.runtimes.lock import LOCK, Lock
+
+Item = TypeVar("Item")
+_Keyed = Callable[[Journal], Iterable[tuple[Hashable, Item]]]
+
+
+@dataclass(frozen=True)
+class Noted:
+    """A choice that depends on the moment, and that a resumed run must make alike."""
+
+    key: str
+    values: tuple[str, ...]
+
+
+class Memory:
+    """Each thing is handed out once, oldest first, and goes into the new journal as it is."""
+
+    def __init__(self, journal: Journal, earlier: Sequence[Journal]) -> None:
+        self._journal = journal
+        self._trials = _longest(earlier, _trials)
+        self._builds = _longest(earlier, _builds)
+        self._notes = _longest(earlier, lambda it: ((note.key, note) for note in it.read(Noted)))
+        self._taking = threading.Lock()
+
+    @property
+    def trials_left(self) -> int:
+        return sum(map(len, self._trials.values()))
+
+    def trial(
+        self, cell: str, lock: Lock, commit: str, probe: str, device: Device | None
+    ) -> TrialRan | None:
+        """A trial counts only in the very environment that it ran in."""
+        if not self._trials:
+            return None
+        with self._taking:
+            waiting = self._trials.get((cell, LOCK.dump_json(lock), commit, probe, device))
+            trial = waiting.popleft() if waiting else None
+        if trial:
+            self.restore_builds(cell, commit)
+            self._journal.append(trial)
+        return trial
+
+    def restore_builds(self, cell: str, commit: str) -> None:
+        for build in self._builds.pop((cell, commit), ()):
+            self._journal.append(build)
+
+    def note(self, key: str, values: Iterable[str]) -> None:
+        self._journal.append(Noted(key, tuple(values)))
+
+    def has(self, key: str) -> bool:
+        return bool(self._notes.get(key))
+
+    def recall(self, key: str) -> tuple[str, ...] | None:
+        with self._taking:
+            waiting = self._notes.get(key)
+            noted = waiting.popleft() if waiting else None
+        if noted:
+            self._journal.append(noted)
+        return noted.values if noted else None
+
+
+def _longest(journals: Sequence[Journal], keyed: _Keyed[Item]) -> dict[Hashable, deque[Item]]:
+    """An attempt starts with what the one before had, unless it was stopped while catching up."""
+    longest: dict[Hashable, deque[Item]] = {}
+    for journal in journals:
+        own: dict[Hashable, deque[Item]] = defaultdict(deque)
+        for key, item in keyed(journal):
+            own[key].append(item)
+        longest |= {key: it for key, it in own.items() if len(it) >= len(longest.get(key, ()))}
+    return longest
+
+
+def _trials(journal: Journal) -> list[tuple[Hashable, TrialRan]]:
+    """Without those that the machine spoiled and that no later one made up for."""
+    locks = {it.cell: LOCK.dump_json(it.lock) for it in journal.read(EnvironmentReady)}
+    kept: list[tuple[Hashable, TrialRan]] = []
+    answered = set()
+    for trial in reversed(journal.read(TrialRan)):
+        key = (trial.cell, locks.get(trial.cell), trial.commit, trial.probe, trial.device)
+        never_tried = not (trial.ran or trial.log)
+        if key in answered or not (trial.observation.verdict is Verdict.INFRA or never_tried):
+            answered.add(key)
+            kept.append((key, trial))
+    return kept[::-1]
+
+
+def _builds(journal: Journal) -> list[tuple[Hashable, BuildEnded]]:
+    return [((build.cell, build.commit), build) for build in journal.read(BuildEnded)]
