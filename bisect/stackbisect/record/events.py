@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from stackbisect.config.cell import Cell
-from stackbisect.host import Host
+from stackbisect.host import Host, Node
 from stackbisect.observation import Device, Observation
 from stackbisect.runtimes.lock import Lock
 
@@ -72,7 +72,10 @@ class BuildEnded:
 
 @dataclass(frozen=True)
 class TrialRan:
-    """`ran` is false when the probe never started; `log` is then the build's, if any."""
+    """`ran` is false when the probe never started; `log` is then the build's, if any.
+
+    `nodes` are the machines that the probe ran on, and `job` is its Slurm job's ID.
+    """
 
     cell: str
     commit: str
@@ -83,3 +86,5 @@ class TrialRan:
     ran: bool
     seconds: float
     log: str | None
+    nodes: tuple[Node, ...] = ()
+    job: str | None = None
