@@ -12,6 +12,7 @@ from stackbisect.config.cell_id import cell_id
 from stackbisect.config.choice import Choice, make_cell
 from stackbisect.config.declared_probes import DeclaredProbe
 from stackbisect.config.matrix_file import Axes, ExpectedFailure, MatrixFile, ProbesFile, Selector
+from stackbisect.config.policy import Policy, PolicyTable, WithPolicy
 from stackbisect.config.project import Project
 from stackbisect.config.toml_file import read_toml
 from stackbisect.errors import UsageError, suggest
@@ -36,6 +37,7 @@ class Matrix:
     warnings: tuple[str, ...] = ()
     expected_failures: Mapping[str, tuple[ExpectedFailure, ...]] = field(default_factory=dict)
     probes: tuple[DeclaredProbe, ...] = ()
+    policy: Policy = field(default_factory=Policy)
 
     def select(self, globs: Sequence[str]) -> tuple[Cell, ...]:
         """The cells that match any glob, or all. Never empty, and each glob matches some."""
@@ -91,6 +93,12 @@ class Matrix:
         return replace(self, cells=cells, dropped=self.dropped + newly)
 
 
+class _WholeFile(MatrixFile, WithPolicy): ...
+
+
+class _FileOfProbes(ProbesFile, WithPolicy): ...
+
+
 @dataclass(frozen=True)
 class _Candidate:
     """`excludable` is false for an included cell."""
@@ -106,7 +114,7 @@ class _Candidate:
 def load_matrix(name_or_path: str) -> Matrix:
     """`name_or_path` is a file, or the name of a shipped matrix such as "default"."""
     path = _locate(name_or_path)
-    file = read_toml(path, MatrixFile)
+    file = read_toml(path, _WholeFile)
     candidates = _candidates(path, file)
     reasons = [_why_dropped(candidate, file) for candidate in candidates]
     kept = [each for each, reason in zip(candidates, reasons, strict=True) if not reason]
@@ -124,12 +132,27 @@ def load_matrix(name_or_path: str) -> Matrix:
         (*dict.fromkeys(warnings), *_idle_selectors(file, candidates)),
         expected,
         file.probe,
+        _policy(file.policy, candidates, reasons),
     )
 
 
 def load_probes(name_or_path: str) -> tuple[DeclaredProbe, ...]:
     """Those of a matrix file, which then needs no cells."""
-    return read_toml(_locate(name_or_path), ProbesFile).probe
+    return read_toml(_locate(name_or_path), _FileOfProbes).probe
+
+
+def _policy(
+    table: PolicyTable, candidates: Sequence[_Candidate], reasons: Sequence[str | None]
+) -> Policy:
+    def selected(selectors: Sequence[Selector]) -> tuple[frozenset[str], ...]:
+        return tuple(
+            frozenset(c.cell.id for c in candidates if c.selected_by(s)) for s in selectors
+        )
+
+    cuda = {c.cell.id: why for c, why in zip(candidates, reasons, strict=True) if c.cell.cuda}
+    lost = {name: why for name, why in cuda.items() if why and not why.startswith("excluded")}
+    unattainable = lost if all(cuda.values()) else {}
+    return Policy(table, selected(table.optional), selected(table.waiver), unattainable)
 
 
 def _with_topology(candidate: _Candidate, file: MatrixFile) -> Cell:

@@ -28,7 +28,7 @@ _ATTEMPTS = "attempts"
 Event = TypeVar("Event")
 _OWN_FILES = (
     *(_LOCK, _ATTEMPTS, "result.json", "index.html", "logs"),
-    *("fix.patch", "reproducer", "commits", "releases"),
+    *("fix.patch", "reproducer", "commits", "releases", "bisections"),
     _JOURNAL,  # Moved last: it is what marks the directory as a run's.
 )
 
