@@ -2,6 +2,7 @@
 
 import platform
 import zipfile
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import installer
@@ -13,12 +14,11 @@ from packaging.utils import parse_wheel_filename
 
 from stackbisect.observation import Observation, Verdict
 from stackbisect.runtimes.base import Contents
-
-FOLDER = ".stackbisect-wheel"
+from stackbisect.sources.snapshots import WHEEL_FOLDER
 
 
 def wheel_in(checkout: Path) -> Path | None:
-    return next((checkout / FOLDER).glob("*.whl"), None)
+    return next((checkout / WHEEL_FOLDER).glob("*.whl"), None)
 
 
 def install_wheel(wheel: Path, output: Path, contents: Contents) -> Observation | None:
@@ -40,9 +40,7 @@ def install_wheel(wheel: Path, output: Path, contents: Contents) -> Observation 
 
 def why_unsuitable(name: str, python: str | None, machine: str) -> str | None:
     tags = parse_wheel_filename(name)[3]
-    platforms = [
-        it.platform for it in tags if it.platform.endswith(machine) and "linux" in it.platform
-    ]
+    platforms = [it.platform for it in tags if fnmatchcase(it.platform, f"*linux*_{machine}")]
     if not platforms and all(it.platform != "any" for it in tags):
         return f"{name} is not for Linux on {machine}"
     if python is None:

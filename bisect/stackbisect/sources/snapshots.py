@@ -5,7 +5,7 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -16,6 +16,7 @@ from stackbisect.sources.repository import Repository
 
 _FILE, _PROGRAM, _LINK = "100644", "100755", "120000"
 _EPOCH = "@0 +0000"
+WHEEL_FOLDER = ".stackbisect-wheel"
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,21 @@ def commit_archive(mirror: Repository, archive: IO[bytes], title: str) -> str:
         raise UsageError(
             f"{title} is not a whole tar or zip archive: {error}.", "Download it again."
         ) from error
+    return _commit_members(mirror, _without_top_directory(members), title)
+
+
+def commit_wheel(mirror: Repository, name: str, content: bytes) -> str:
+    """Its only file is the wheel, in a folder that tells a build to install it."""
+    path = PurePosixPath(WHEEL_FOLDER, name)
+    return _commit_members(mirror, [(str(path), _Member(path, _FILE, content))], name)
+
+
+def _commit_members(mirror: Repository, members: Iterable[tuple[str, _Member]], title: str) -> str:
     with tempfile.TemporaryFile() as stream:
         stream.write(b"commit refs/imported\nmark :1\n")
         stream.write(b"committer stackbisect <stackbisect@localhost> 0 +0000\n")
         stream.write(_data(title.encode(errors="replace")))
-        for path, member in _without_top_directory(members):
+        for path, member in members:
             stream.write(f"M {member.mode} inline {_quoted(path)}\n".encode() + _data(member.data))
         stream.write(b"get-mark :1\nreset refs/imported\n")  # The caller names the commit.
         stream.seek(0)

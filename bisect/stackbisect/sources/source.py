@@ -1,7 +1,8 @@
 """A project's source: chooses where revisions come from, and hands them out."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from urllib.parse import unquote
@@ -26,8 +27,11 @@ class SourceKind(StrEnum):
 
 @dataclass(frozen=True)
 class Source:
+    """`labels` name the commits that stand for something else, such as a wheel."""
+
     origin: Origin
     version_file: VersionSection | None = None
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def description(self) -> str:
@@ -50,7 +54,7 @@ class Source:
         return self.origin.resolve(name)
 
     def label(self, commit: str) -> str:
-        return self.mirror.label(commit)
+        return self.labels.get(commit) or self.mirror.label(commit)
 
     def tree(self, commit: str) -> str:
         """Equal for commits with the same files and submodules."""
