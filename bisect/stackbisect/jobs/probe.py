@@ -17,7 +17,7 @@ from stackbisect.probes.suite import SuiteCheck, run_checks
 from stackbisect.progress import Progress
 from stackbisect.record.directory import RunDirectory, new_run_path
 from stackbisect.record.events import RunStopped
-from stackbisect.record.probed import CheckRan, StackDescribed
+from stackbisect.record.probed import CheckRan, ChecksPlanned, StackDescribed
 from stackbisect.report.probe_files import write_probe_files
 from stackbisect.report.probe_result import ProbeResult, from_document, journalled_result
 from stackbisect.runtimes.base import Contents, Toolchain
@@ -42,6 +42,7 @@ def probe(request: Request, progress: Progress) -> tuple[ProbeResult, Path]:
     say_withheld(environment, request.settings.env, progress)
     checks = [it for it in request.probes if isinstance(it, SuiteCheck)]
     with _recorded(request.out, "probe", progress) as run:
+        run.journal.append(ChecksPlanned(tuple(it.name for it in request.probes)))
         _run_suite(checks, _target(request, environment, run.new_log("suite")), run, progress)
         for own in (it for it in request.probes if not isinstance(it, SuiteCheck)):
             target = _target(request, environment, run.new_log(own.name))
@@ -58,6 +59,7 @@ def probe(request: Request, progress: Progress) -> tuple[ProbeResult, Path]:
 def record(result: ProbeResult, out: Path | None, progress: Progress) -> Path:
     """Makes a run directory of a result from elsewhere."""
     with _recorded(out, "report", progress) as run:
+        run.journal.append(ChecksPlanned(tuple(it.probe for it in result.checks)))
         stopped = [RunStopped(result.stopped)] if result.stopped else []
         for event in (StackDescribed(result.subject, result.stack), *result.checks, *stopped):
             run.journal.append(event)

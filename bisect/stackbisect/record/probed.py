@@ -7,6 +7,13 @@ from stackbisect.observation import Device, Observation
 
 
 @dataclass(frozen=True)
+class ChecksPlanned:
+    """The run is unfinished until each of these has run."""
+
+    probes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class StackDescribed:
     """`stack` has the sections `host`, `packages`, `libraries` and `variables`, where known."""
 

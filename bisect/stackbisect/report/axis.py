@@ -9,7 +9,7 @@ from stackbisect.cache import write_atomically
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.environment import AxisPlanned, CompanionsTried, VariantMade
 from stackbisect.report.bisection import Bisection, percent, read_bisection
-from stackbisect.report.html import render
+from stackbisect.report.html import write_page
 from stackbisect.report.variants import variant_builds, variant_trials
 from stackbisect.runtimes.differences import Difference
 from stackbisect.search.model import Conclusion, Outcome
@@ -87,7 +87,7 @@ def read_axis(run: RunDirectory) -> AxisSearch:
 def write_axis_files(run: RunDirectory) -> None:
     search = read_axis(run)
     write_atomically(run.path / "result.json", json.dumps(_result(search), indent=2) + "\n")
-    write_atomically(run.path / "index.html", render("axis.html.j2", run=search, percent=percent))
+    write_page(run, "axis.html.j2", run=search, percent=percent)
 
 
 def _result(run: AxisSearch) -> dict[str, object]:

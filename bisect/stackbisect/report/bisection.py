@@ -19,9 +19,9 @@ from stackbisect.record.events import (
     BuildEnded,
     EnvironmentReady,
     RunStarted,
-    RunStopped,
     TrialRan,
 )
+from stackbisect.report.ending import why_stopped
 from stackbisect.report.explanation import Explanation, read_explanation
 from stackbisect.search.model import Conclusion, Find, Outcome
 from stackbisect.sources.repository import CommitInfo
@@ -187,7 +187,7 @@ def read_bisection(run: RunDirectory) -> Bisection:
         tuple(journal.read(TrialRan)[: later.trials_before if later else None]),
         concluded.conclusion if concluded else None,
         commits,
-        " ".join(stop.reason for stop in journal.read(RunStopped)),
+        why_stopped(journal, finished=concluded is not None) or "",
         explanation,
         next(iter(journal.read(ReproducerWritten)), None),
     )

@@ -8,15 +8,14 @@ from stackbisect.cache import write_atomically
 from stackbisect.record.directory import RunDirectory
 from stackbisect.report.bisection import Bisection, percent, read_bisection
 from stackbisect.report.explanation import Account, Explanation, as_diff
-from stackbisect.report.html import render
+from stackbisect.report.html import write_page
 from stackbisect.search.model import Conclusion, MetricChange, Outcome
 
 
 def write_bisection_files(run: RunDirectory) -> None:
     bisection = read_bisection(run)
     write_atomically(run.path / "result.json", json.dumps(_result(bisection), indent=2) + "\n")
-    page = render("bisection.html.j2", run=bisection, percent=percent, as_diff=as_diff)
-    write_atomically(run.path / "index.html", page)
+    write_page(run, "bisection.html.j2", run=bisection, percent=percent, as_diff=as_diff)
 
 
 def _result(run: Bisection) -> dict[str, object]:

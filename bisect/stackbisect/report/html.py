@@ -1,18 +1,63 @@
-"""Renders the templates in reports/templates. Every value is escaped."""
+"""Writes a run's page from a template in reports/templates. Every value stays text."""
+
+import base64
+import hashlib
+import re
+import shlex
+from collections.abc import Sequence
+from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from stackbisect.cache import write_atomically
+from stackbisect.record.directory import RunDirectory
+from stackbisect.record.events import RunStarted
+from stackbisect.report.room import Room
 from stackbisect.resources import shipped
 from stackbisect.wording import count, duration
 
+_FILES = ("result.json", "lock.json", "journal.jsonl")
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# Controls, what reorders or hides text, and the stand-ins for bytes that were not UTF-8.
+_UNSEEN = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff"
+    r"\ud800-\udfff]"
+)
 
-def render(template: str, **values: object) -> str:
+
+def write_page(run: RunDirectory, template: str, checks: int = 0, /, **values: object) -> None:
+    """`checks` is how many the page lists; the more there are, the less room each one gets."""
+    templates = shipped("reports/templates")
     environment = Environment(
-        loader=FileSystemLoader(shipped("reports/templates")),
+        loader=FileSystemLoader(templates),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    script = (templates / "filter.js").read_text(encoding="utf-8")
     environment.filters |= {"duration": duration, "counted": count}
-    return environment.get_template(template).render(**values)
+    environment.filters |= {"href": _href, "command": _command}
+    environment.globals |= {
+        "started": run.journal.read(RunStarted)[0],
+        "room": Room(run.path, checks),
+        "files": [name for name in _FILES if (run.path / name).exists()],
+        "script": script,
+        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    }
+    page = environment.get_template(template).render(**values)
+    write_atomically(run.path / "index.html", _visible(page))
+
+
+def _command(arguments: Sequence[str]) -> str:
+    return shlex.join(["stackbisect", *arguments])
+
+
+def _href(path: str) -> str:
+    """A link into the run directory, which no name can turn into another scheme or host."""
+    return quote(path.lstrip("/"), errors="replace")
+
+
+def _visible(page: str) -> str:
+    """Done to the whole page, so that no template can forget it."""
+    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], _COLOURS.sub("", page))

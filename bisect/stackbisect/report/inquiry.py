@@ -16,9 +16,10 @@ from stackbisect.record.environment import (
     SearchEnded,
     SidesListed,
 )
-from stackbisect.record.events import BuildEnded, RunStarted, RunStopped, TrialRan
+from stackbisect.record.events import BuildEnded, RunStarted, TrialRan
 from stackbisect.report.bisection import percent
-from stackbisect.report.html import render
+from stackbisect.report.ending import why_stopped
+from stackbisect.report.html import write_page
 from stackbisect.report.variants import variant_builds, variant_trials
 from stackbisect.search.model import Outcome
 
@@ -65,7 +66,7 @@ class Inquiry:
 
 def read_inquiry(run: RunDirectory) -> Inquiry:
     journal = run.journal
-    stopped = " ".join(stop.reason for stop in journal.read(RunStopped))
+    stopped = why_stopped(journal, finished=False) or ""
     unfinished = InquiryConcluded(Outcome.INCONCLUSIVE, "The run did not finish", stopped)
     concluded, chosen = journal.read(InquiryConcluded), journal.read(ProbeChosen)
     return Inquiry(
@@ -87,8 +88,7 @@ def read_inquiry(run: RunDirectory) -> Inquiry:
 def write_inquiry_files(run: RunDirectory) -> None:
     inquiry = read_inquiry(run)
     write_atomically(run.path / "result.json", json.dumps(_result(inquiry), indent=2) + "\n")
-    page = render("inquiry.html.j2", run=inquiry, percent=percent)
-    write_atomically(run.path / "index.html", page)
+    write_page(run, "inquiry.html.j2", run=inquiry, percent=percent)
 
 
 def _result(run: Inquiry) -> dict[str, object]:

@@ -7,24 +7,24 @@ from dataclasses import asdict
 
 from stackbisect.cache import write_atomically
 from stackbisect.record.directory import RunDirectory
-from stackbisect.record.events import RunStarted
-from stackbisect.report.html import render
+from stackbisect.report.html import write_page
 from stackbisect.report.matrix_events import PlannedCell
 from stackbisect.report.matrix_patterns import FailurePattern, axis_values
-from stackbisect.report.matrix_result import Entry, MatrixResult, Row
+from stackbisect.report.matrix_result import Entry, MatrixResult, Row, read_result
 from stackbisect.report.matrix_view import MatrixView
 from stackbisect.runtimes.resolve import locked_versions
+
+
+def write_matrix_files(run: RunDirectory) -> None:
+    write_matrix_reports(run, read_result(run.journal))
 
 
 def write_matrix_reports(run: RunDirectory, result: MatrixResult) -> None:
     view = MatrixView(result)
     document = _document(result, view.patterns)
     write_atomically(run.path / "result.json", json.dumps(document, indent=1) + "\n")
-    started = run.journal.read(RunStarted)[0]
-    page = render(
-        "matrix.html.j2", result=result, view=view, started=started, versions_in=locked_versions
-    )
-    write_atomically(run.path / "index.html", page)
+    values = {"result": result, "view": view, "versions_in": locked_versions}
+    write_page(run, "matrix.html.j2", len(result.entries), **values)
 
 
 def _document(result: MatrixResult, patterns: Sequence[FailurePattern]) -> dict[str, object]:

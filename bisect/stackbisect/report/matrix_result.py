@@ -7,12 +7,14 @@ from enum import IntEnum, StrEnum
 from functools import cached_property
 
 from stackbisect.observation import Observation, Verdict
-from stackbisect.record.events import BuildEnded, EnvironmentReady, RunStopped, TrialRan
+from stackbisect.record.events import BuildEnded, EnvironmentReady, TrialRan
 from stackbisect.record.journal import Journal
+from stackbisect.report.ending import why_stopped
 from stackbisect.report.matrix_events import Check, ChecksAbandoned, MatrixPlanned, PlannedCell
 
 _Seen = tuple[Observation, str | None]
 _NEVER_REACHED: _Seen = (Observation(Verdict.NOT_RUN, "the run stopped before this check"), None)
+_UNPLANNED = MatrixPlanned("", "", "", "", "", (), (), ())
 
 
 class Outcome(StrEnum):
@@ -21,6 +23,11 @@ class Outcome(StrEnum):
     INFRASTRUCTURE = "infrastructure-error"
     NOTHING_RAN = "nothing-ran"
     STOPPED = "stopped"
+
+    @property
+    def standing(self) -> "Standing":
+        clear = {Outcome.PASSED: Standing.GOOD, Outcome.FAILED: Standing.BAD}
+        return clear.get(self, Standing.UNSURE)
 
     @staticmethod
     def of(verdicts: Collection[Verdict], failed: bool, stopped: str | None) -> "Outcome":
@@ -122,11 +129,12 @@ class MatrixResult:
     def tally(self) -> str:
         ranked = sorted(self.entries, key=lambda entry: entry.standing)
         words = Counter(entry.word for entry in ranked).items()
-        return ", ".join(f"{number} {word}" for word, number in words) or "every cell is dropped"
+        nothing = "every cell is dropped" if self.plan.dropped else "nothing was planned"
+        return ", ".join(f"{number} {word}" for word, number in words) or nothing
 
 
 def read_result(journal: Journal) -> MatrixResult:
-    (plan,) = journal.read(MatrixPlanned)
+    plan = [_UNPLANNED, *journal.read(MatrixPlanned)][-1]
     trials = journal.read(TrialRan)
     seen: dict[str, dict[Check, _Seen]] = defaultdict(dict)
     for event in journal.read(ChecksAbandoned):
@@ -142,8 +150,7 @@ def read_result(journal: Journal) -> MatrixResult:
         for cell in plan.cells
     )
     unfinished = any(check not in seen[cell.id] for cell in plan.cells for check in cell.checks)
-    unexplained = "The journal does not say why." if unfinished else None
-    stopped = next((stop.reason for stop in journal.read(RunStopped)), unexplained)
+    stopped = why_stopped(journal, finished=plan is not _UNPLANNED and not unfinished)
     return MatrixResult(plan, rows, stopped, sum(trial.ran for trial in trials))
 
 

@@ -5,13 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from stackbisect.observation import Verdict
+from stackbisect.report.grid import Grid, GridRow, Square
 from stackbisect.report.matrix_events import Check
 from stackbisect.report.matrix_names import name_checks
 from stackbisect.report.matrix_patterns import FailurePattern, find_patterns
-from stackbisect.report.matrix_result import Entry, MatrixResult, Row, Standing
+from stackbisect.report.matrix_result import Entry, MatrixResult, Outcome, Row, Standing
+from stackbisect.wording import count
 
 _MOST_COLUMNS = 5
 _MOST_CELLS_NAMED = 3
+_KINDS = {"bad": "Failed", "unsure": "In doubt", "good": "Passed", "absent": "Not run"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Alike:
 class CellView:
     def __init__(self, number: int, row: Row) -> None:
         self.number, self.id, self.row = number, row.cell, row
+        self._numbers = {check: index for index, check in enumerate(row.entries, 1)}
         self._entries = sorted(row.entries.values(), key=lambda entry: entry.standing)
         self.standing = self._entries[0].standing if self._entries else Standing.ABSENT
         families: dict[Check, list[Entry]] = {check.family: [] for check in row.entries}
@@ -75,13 +80,22 @@ class CellView:
         )
 
     @cached_property
-    def passed(self) -> dict[str, list[Entry]]:
-        """By the family's title."""
-        families: dict[str, list[Entry]] = defaultdict(list)
-        for entry in self._entries:
-            if entry.standing is Standing.GOOD:
-                families[entry.check.family.title].append(entry)
-        return families
+    def passed(self) -> list[Entry]:
+        return [entry for entry in self._entries if entry.standing is Standing.GOOD]
+
+    @cached_property
+    def linked(self) -> set[Check]:
+        """The checks that the grid's squares lead to."""
+        return {tally.entries[0].check for tally in self.tallies.values()}
+
+    def anchor(self, check: Check) -> str:
+        return f"c{self.number}-{self._numbers[check]}"
+
+    def square(self, family: Check) -> Square | None:
+        if (tally := self.tallies.get(family)) is None:
+            return None
+        kinds = frozenset(entry.standing.name.lower() for entry in tally.entries)
+        return Square(tally.standing, tally.words, self.anchor(tally.entries[0].check), kinds)
 
     @cached_property
     def not_run(self) -> list[Alike]:
@@ -112,7 +126,6 @@ class MatrixView:
         self._members: dict[Check, list[Check]] = defaultdict(list)
         for check in result.columns:
             self._members[check.family].append(check)
-        self.numbers = {check: number for number, check in enumerate(result.columns, 1)}
         self.families = list(self._members)
         self.is_wide = len(self.families) > _MOST_COLUMNS
 
@@ -120,6 +133,39 @@ class MatrixView:
         """A family of one goes by that check's name."""
         first, *others = self._members[family]
         return family.title if others else first.title
+
+    @property
+    def headline(self) -> str:
+        plan, outcome = self._result.plan, self._result.outcome
+        subject, cells = f"{plan.project} {plan.label}", count(len(self.cells), "cell")
+        failed = sum(cell.standing is Standing.BAD for cell in self.cells)
+        if outcome is Outcome.FAILED:
+            return f"{subject} fails in {failed} of {cells}"
+        if outcome is Outcome.PASSED:
+            whole = all(it.verdict is Verdict.PASS for it in self._result.entries)
+            if whole:
+                return f"{subject} passes every check in {cells}"
+            if any(entry.verdict.is_failure for entry in self._result.entries):
+                return f"{subject} fails only where that is expected"
+            return f"{subject} passes the checks that could run"
+        return {
+            Outcome.STOPPED: "The matrix did not finish",
+            Outcome.NOTHING_RAN: f"No check of {subject} could run",
+        }.get(outcome, f"The machine failed while checking {subject}")
+
+    @cached_property
+    def grid(self) -> Grid:
+        families = self.families_by_standing if self.is_wide else self.families
+        rows = [
+            GridRow(cell.id, f"cell-{cell.number}", [*map(cell.square, families)])
+            for cell in self.cells
+        ]
+        return Grid([*map(self.title, families)], rows, _KINDS)
+
+    @property
+    def fixups(self) -> dict[str, str]:
+        builds = (build for row in self._result.rows for build in row.builds)
+        return {fixup.name: fixup.reason for build in builds for fixup in build.fixups}
 
     @cached_property
     def patterns(self) -> list[FailurePattern]:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from stackbisect.cache import write_atomically
 from stackbisect.record.directory import RunDirectory
-from stackbisect.report.html import render
+from stackbisect.report.html import write_page
 from stackbisect.report.probe_result import journalled_result
 
 
@@ -25,4 +25,4 @@ def write_probe_files(run: RunDirectory) -> None:
         "stack": result.stack,
     }
     write_atomically(run.path / "result.json", json.dumps(document, indent=1) + "\n")
-    write_atomically(run.path / "index.html", render("probe.html.j2", result=result))
+    write_page(run, "probe.html.j2", result=result)

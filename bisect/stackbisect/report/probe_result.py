@@ -10,16 +10,17 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from stackbisect.errors import UsageError
-from stackbisect.observation import Device, Verdict
+from stackbisect.observation import Device, Observation, Verdict
 from stackbisect.probes.in_cell.main import RESULT_MARK
 from stackbisect.probes.suite_run import observations_in
-from stackbisect.record.events import RunStopped
 from stackbisect.record.journal import Journal
-from stackbisect.record.probed import CheckRan, StackDescribed
+from stackbisect.record.probed import CheckRan, ChecksPlanned, StackDescribed
+from stackbisect.report.ending import why_stopped
 from stackbisect.report.matrix_result import Outcome
 
 _LARGEST_FILE = 200 << 20
 _STACK = TypeAdapter(dict[str, dict[str, str]])
+_NEVER_REACHED = Observation(Verdict.NOT_RUN, "the run stopped before this check")
 _REMEDY = "Give it a result of `stackbisect probe`, or all that the exported suite printed."
 
 
@@ -51,9 +52,13 @@ class ProbeResult:
 
 
 def journalled_result(journal: Journal) -> ProbeResult:
-    described = [StackDescribed("the stack", {}), *journal.read(StackDescribed)][-1]
-    stopped = next((stop.reason for stop in journal.read(RunStopped)), None)
-    return ProbeResult(described.subject, journal.read(CheckRan), described.stack, stopped)
+    descriptions, checks = journal.read(StackDescribed), journal.read(CheckRan)
+    described = [StackDescribed("the stack", {}), *descriptions][-1]
+    ran = {check.probe for check in checks}
+    owed = [it for plan in journal.read(ChecksPlanned) for it in plan.probes if it not in ran]
+    checks += [CheckRan(probe, None, _NEVER_REACHED) for probe in dict.fromkeys(owed)]
+    stopped = why_stopped(journal, finished=bool(descriptions) and not owed)
+    return ProbeResult(described.subject, checks, described.stack, stopped)
 
 
 def read_probe_result(path: Path) -> ProbeResult:
