@@ -17,3 +17,6 @@ class Quiet:
 
     def expect(self, seconds_left):
         pass
+
+    def reported(self, run):
+        pass

@@ -11,7 +11,7 @@ from stackbisect.redaction import redact
 
 _KEPT_CHARACTERS = 2_000_000
 _LOGGED_CHARACTERS = 50_000_000
-_LONGEST_LINE = 100_000
+_LONGEST_LINE, _LONGEST_WORD = 100_000, 10_000
 
 LineHandler = Callable[[str], None]
 
@@ -51,7 +51,9 @@ class Output:
 
     def feed(self, chunk: bytes) -> None:
         pending = self._unfinished_line + self._decoder.decode(chunk)
-        end = len(pending) if len(pending) > _LONGEST_LINE else pending.rfind("\n") + 1
+        end = pending.rfind("\n") + 1
+        if len(pending) - end > _LONGEST_LINE:  # Between words if it can, to keep a secret whole.
+            end = max(pending.rfind(gap, -_LONGEST_WORD) for gap in " \r") + 1 or len(pending)
         self._unfinished_line = pending[end:]
         self._accept(pending[:end])
 

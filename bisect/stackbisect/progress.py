@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Protocol
 
 
@@ -16,3 +17,6 @@ class Progress(Protocol):
 
     def expect(self, seconds_left: float) -> None:
         """Update the estimate for the whole job."""
+
+    def reported(self, run: Path) -> None:
+        """A run has ended, and its reports are in this directory."""

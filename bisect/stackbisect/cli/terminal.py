@@ -1,22 +1,23 @@
-"""Progress on a terminal: live lines on a screen, occasional plain ones in a log."""
+"""Progress on a terminal: bars on a screen, occasional plain lines in a log."""
 
-import re
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from stackbisect.redaction import redact
+from stackbisect.printing import printable as printable
 from stackbisect.wording import duration
 
 _QUIET_SECONDS = 30  # How long a log goes without a word from a running activity.
 _PERCENT_TO_ESTIMATE = 10  # Before that, the time spent is mostly configuration.
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_BAR, _MARKER, _MARKER_STEPS_A_SECOND = 20, 3, 4
 
 
 @dataclass(eq=False)
@@ -32,6 +33,16 @@ class _Activity:
             spent = time.monotonic() - self.started
             self.expected_end = self.started + spent * 100 / self.percent
 
+    def bar(self) -> Text:
+        """It reads without colour. With no percentage, a marker moves to and fro."""
+        start, length = 0, _BAR * (self.percent or 0) // 100
+        if not self.percent:
+            step = int((time.monotonic() - self.started) * _MARKER_STEPS_A_SECOND)
+            free = _BAR - _MARKER
+            start, length = free - abs(step % (2 * free) - free), _MARKER
+        rest = _BAR - start - length
+        return Text.assemble("[", " " * start, ("=" * length, "cyan"), " " * rest, "] ")
+
     def __str__(self) -> str:
         now = time.monotonic()
         spent, left = duration(now - self.started), self.expected_end - now
@@ -44,8 +55,18 @@ class _Activity:
 
 
 class Terminal:
+    """`last_run` and `document` are what `--json` prints: the second where there is no run."""
+
     def __init__(self) -> None:
-        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.console = Console(
+            markup=False,
+            highlight=False,
+            emoji=False,
+            soft_wrap=True,
+            color_system=None if os.environ.get("NO_COLOR") else "auto",
+        )
+        self.last_run: Path | None = None
+        self.document: object | None = None
         self._activities: list[_Activity] = []
         self._expected_end: float | None = None
         self._live: Live | None = None
@@ -57,6 +78,9 @@ class Terminal:
     def expect(self, seconds_left: float) -> None:
         self._expected_end = time.monotonic() + seconds_left
 
+    def reported(self, run: Path) -> None:
+        self.last_run = run
+
     @contextmanager
     def activity(self, label: str) -> Iterator[Callable[[int], None]]:
         activity = _Activity(printable(label))
@@ -66,9 +90,14 @@ class Terminal:
             if live := self._live:
                 live.refresh()
 
-        show = self._on_screen if self.console.is_interactive else self._in_log
+        show = self._on_screen if self._is_watched() else self._in_log
         with show(activity):
             yield on_percent
+
+    def _is_watched(self) -> bool:
+        """Some CI services give a job a terminal, and FORCE_COLOR makes a file pass for one."""
+        in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
+        return not in_ci and self.console.is_interactive and self.console.file.isatty()
 
     @contextmanager
     def _on_screen(self, activity: _Activity) -> Iterator[None]:
@@ -103,14 +132,9 @@ class Terminal:
             done.set()
 
     def _lines(self) -> Group:
-        lines = [f"... {activity}{self._outlook()}" for activity in list(self._activities)]
-        return Group(*(Text(line, style="dim", no_wrap=False) for line in lines))
+        lines = [it.bar() + Text(f"{it}{self._outlook()}", "dim") for it in list(self._activities)]
+        return Group(*lines)
 
     def _outlook(self) -> str:
         left = (self._expected_end or 0) - time.monotonic()
         return f"; about {duration(left)} left in all" if left >= 1 else ""
-
-
-def printable(text: str) -> str:
-    """Output of the code under test must not steer the terminal, nor show credentials."""
-    return _UNPRINTABLE.sub("?", redact(text))

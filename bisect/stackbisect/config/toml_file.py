@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from stackbisect.errors import UsageError, suggest
+from stackbisect.redaction import remember_secrets
 
 
 class TypedNumber(str):
@@ -62,6 +63,7 @@ def read_toml(path: Path, model: type[Model]) -> Model:
     except (ValueError, RecursionError) as error:
         cause = f"{path} has a number that is too long, or a value nested too deep."
         raise UsageError(cause, "Correct that value.") from error
+    remember_secrets(document)
     try:
         return model.model_validate(document, context={"path": path})
     except ValidationError as error:

@@ -25,7 +25,7 @@ class ShardTaken:
 
 @dataclass(frozen=True)
 class MergedShard:
-    """`host` and `directory` are None for one that is missing. `stopped` says why it ended early."""
+    """`host` and `directory` are None for one that is missing. `stopped` is why it ended."""
 
     shard: Shard
     cells: tuple[str, ...]

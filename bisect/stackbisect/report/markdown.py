@@ -1,10 +1,10 @@
 """Markdown in which any text stays text: no markup, link, mention or credential comes of it."""
 
 import re
+from collections.abc import Sequence
 
-from stackbisect.redaction import redact
+from stackbisect.printing import plain
 
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _PLAIN_WORD = re.compile(r"(?!www\.)\(?[^\W_]+(?:[.'+/-][^\W_]+)*\)?[.,:;]?")
 
 
@@ -27,8 +27,15 @@ def text(content: str) -> str:
     return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", line)  # It would start a list.
 
 
+def table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A bar ends a table's cell even inside code, unless it has a backslash."""
+    lines = [[text(it).replace("|", "\\|") for it in row] for row in (columns, *rows)]
+    lines.insert(1, ["---"] * len(columns))
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
 def _clean(content: str) -> str:
-    return _UNPRINTABLE.sub("?", redact(content.replace("\r\n", "\n")))
+    return plain(content.replace("\r\n", "\n"))
 
 
 def _most_backticks(content: str) -> int:

@@ -1,0 +1,69 @@
+"""Hands a command's result to the machines that wait for it: `--json`, and GitHub's job summary.
+
+A job may hold other runs, as a triage holds bisections. The last to end is the command's own.
+"""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from pathlib import Path
+
+from stackbisect.cli.terminal import Terminal
+from stackbisect.printing import printable_json
+from stackbisect.report.digests import RESULT, SUMMARY
+
+WITH_A_RESULT = frozenset(
+    {"bisect", "explain", "triage", "compare", "matrix", "qualify", "resume"}
+    | {"probe", "report", "inspect", "doctor"}
+)
+_FOR_CI = ("github", "buildkite")
+_SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
+_LARGEST_STEP_SUMMARY = 1 << 20  # GitHub drops a step's whole summary if it is larger.
+
+
+def add_json_flag(parser: argparse.ArgumentParser, command: str) -> None:
+    if command in WITH_A_RESULT:
+        parser.add_argument(
+            "--json",
+            action="store_true",
+            help="print the result as JSON, and all else on standard error",
+        )
+
+
+@contextmanager
+def delivering(args: argparse.Namespace) -> Iterator[Terminal]:
+    """Also after an error or an interruption, if the run got as far as its reports."""
+    wants_json = getattr(args, "json", False) or getattr(args, "format", None) in _FOR_CI
+    stdout = sys.stdout
+    with redirect_stdout(sys.stderr) if wants_json else nullcontext():
+        terminal = Terminal()
+        try:
+            yield terminal
+        finally:
+            if terminal.last_run:
+                _append_summary(terminal.last_run / SUMMARY)
+            if wants_json and (document := _document(terminal)):
+                print(printable_json(document), end="", file=stdout, flush=True)
+
+
+def _document(terminal: Terminal) -> str | None:
+    if terminal.document is not None:
+        return json.dumps(terminal.document) + "\n"  # One line, as GITHUB_OUTPUT takes it.
+    return (terminal.last_run / RESULT).read_text(encoding="utf-8") if terminal.last_run else None
+
+
+def _append_summary(summary: Path) -> None:
+    """A summary that cannot be added changes nothing about the run."""
+    if not (target := os.environ.get(_SUMMARY_VARIABLE)):
+        return
+    try:
+        with Path(target).open("ab") as file:
+            whole = b"\n" + summary.read_bytes()
+            room = _LARGEST_STEP_SUMMARY - os.fstat(file.fileno()).st_size
+            heading = whole.partition(b"\n\n")[0] + b"\n\nThe rest is in summary.md.\n"
+            file.write(next((it for it in (whole, heading) if len(it) <= room), b""))
+    except OSError as error:
+        print(f"warning: {_SUMMARY_VARIABLE} was not written: {error.strerror}", file=sys.stderr)
