@@ -101,6 +101,7 @@ def _result(run: AxisSearch) -> dict[str, object]:
     change = asdict(conclusion.change) if conclusion.change else {}
     return {
         "schema": 1,
+        "job": "axis",
         "outcome": run.outcome,
         "culprits": culprits,
         "candidates": conclusion.candidates,

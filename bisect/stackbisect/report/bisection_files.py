@@ -27,6 +27,7 @@ def _result(run: Bisection) -> dict[str, object]:
     symptom = run.symptom
     return {
         "schema": 1,
+        "job": "bisect",
         "outcome": run.outcome,
         "culprits": culprits,
         "candidates": conclusion.candidates or [it.commit for it in conclusion.culprits],

@@ -95,6 +95,7 @@ def _result(run: Inquiry) -> dict[str, object]:
     narrowed = run.narrowed if run.narrowed and run.narrowed.confidence else None
     return {
         "schema": 1,
+        "job": run.started.job,
         "outcome": run.outcome,
         "blame": run.answer.blame,
         "headline": run.answer.headline,

@@ -44,6 +44,7 @@ def _document(result: MatrixResult, patterns: Sequence[FailurePattern]) -> dict[
         "warnings": plan.warnings,
         "builds": result.builds,
         "runs": result.runs,
+        **result.sharding.fields,
     }
 
 

@@ -2,18 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import IntEnum, StrEnum
 from functools import cached_property
 
 from stackbisect.observation import Observation, Verdict
 from stackbisect.record.events import BuildEnded, EnvironmentReady, TrialRan
 from stackbisect.record.journal import Journal
+from stackbisect.record.shards import Sharding, read_sharding
 from stackbisect.report.ending import why_stopped
 from stackbisect.report.matrix_events import Check, ChecksAbandoned, MatrixPlanned, PlannedCell
 
 _Seen = tuple[Observation, str | None]
-_NEVER_REACHED: _Seen = (Observation(Verdict.NOT_RUN, "the run stopped before this check"), None)
+_NEVER_REACHED = "the run stopped before this check"
 _UNPLANNED = MatrixPlanned("", "", "", "", "", (), (), ())
 
 
@@ -104,6 +105,7 @@ class MatrixResult:
     rows: tuple[Row, ...]
     stopped: str | None
     runs: int
+    sharding: Sharding = field(default_factory=Sharding)
 
     @cached_property
     def columns(self) -> list[Check]:
@@ -123,6 +125,8 @@ class MatrixResult:
     def outcome(self) -> Outcome:
         verdicts = {entry.verdict for entry in self.entries}
         failed = any(entry.is_unexpected_failure for entry in self.entries)
+        if failed and self.sharding.merged:  # A lost shard does not hide the others' failures.
+            return Outcome.FAILED
         return Outcome.of(verdicts, failed, self.stopped)
 
     @property
@@ -130,11 +134,15 @@ class MatrixResult:
         ranked = sorted(self.entries, key=lambda entry: entry.standing)
         words = Counter(entry.word for entry in ranked).items()
         nothing = "every cell is dropped" if self.plan.dropped else "nothing was planned"
+        if self.sharding.taken and self.plan.project:
+            nothing = "the shard has no cell"
         return ", ".join(f"{number} {word}" for word, number in words) or nothing
 
 
 def read_result(journal: Journal) -> MatrixResult:
-    plan = [_UNPLANNED, *journal.read(MatrixPlanned)][-1]
+    plans, sharding = journal.read(MatrixPlanned), read_sharding(journal)
+    plan = plans[-1] if plans else _UNPLANNED
+    plan = replace(plan, cells=tuple(cell for cell in plan.cells if sharding.covers(cell.id)))
     trials = journal.read(TrialRan)
     seen: dict[str, dict[Check, _Seen]] = defaultdict(dict)
     for event in journal.read(ChecksAbandoned):
@@ -146,16 +154,22 @@ def read_result(journal: Journal) -> MatrixResult:
     for build in journal.read(BuildEnded):
         builds[build.cell] += (build,)
     rows = tuple(
-        Row(cell.id, _entries(cell, seen[cell.id]), environments.get(cell.id), builds[cell.id])
+        Row(
+            cell.id,
+            _entries(cell, seen[cell.id], sharding.why_absent(cell.id) or _NEVER_REACHED),
+            environments.get(cell.id),
+            builds[cell.id],
+        )
         for cell in plan.cells
     )
     unfinished = any(check not in seen[cell.id] for cell in plan.cells for check in cell.checks)
-    stopped = why_stopped(journal, finished=plan is not _UNPLANNED and not unfinished)
-    return MatrixResult(plan, rows, stopped, sum(trial.ran for trial in trials))
+    stopped = sharding.gaps or why_stopped(journal, finished=bool(plans) and not unfinished)
+    return MatrixResult(plan, rows, stopped, sum(trial.ran for trial in trials), sharding)
 
 
-def _entries(cell: PlannedCell, seen: Mapping[Check, _Seen]) -> dict[Check, Entry]:
-    found = {check: seen.get(check, _NEVER_REACHED) for check in cell.checks}
+def _entries(cell: PlannedCell, seen: Mapping[Check, _Seen], why_not: str) -> dict[Check, Entry]:
+    unseen = (Observation(Verdict.NOT_RUN, why_not), None)
+    found = {check: seen.get(check, unseen) for check in cell.checks}
     verdicts = {check: observation.verdict for check, (observation, _) in found.items()}
     expected: dict[Check, str] = {}
     for expectation in cell.expectations:
