@@ -22,6 +22,14 @@ class Verdict(StrEnum):
         return self not in (Verdict.PASS, Verdict.INFRA, Verdict.NOT_RUN)
 
 
+class Obstacle(StrEnum):
+    """Why a check never got to what it checks."""
+
+    NONE = ""
+    LACKING = "lacking"  # It is not run: the stack has no such feature, back end or launcher.
+    BROKEN = "broken"  # It fails: the stack cannot be imported or started, or sees no GPU.
+
+
 class Device(StrEnum):
     CPU = "cpu"
     GPU = "gpu"
@@ -51,3 +59,4 @@ class Observation:
     metric: float | None = None
     command_line: str = ""
     proof: Mapping[str, str] = field(default_factory=dict, hash=False)
+    obstacle: Obstacle = Obstacle.NONE

@@ -57,6 +57,7 @@ class Workbench:
         self._revision_turns: dict[str, threading.RLock] = defaultdict(threading.RLock)
         self._gpu_turn = threading.Lock()
         self._pristine: dict[str, Pristine] = {}
+        self._recalled: set[str] = set()  # Built by an earlier attempt, and not by this one.
         self.usual: dict[str, Usual] = {}  # By probe. Workbenches may share it.
         self._seen_early: dict[tuple[str, bool, str], _Seen] = {}
         self.last_built: str | None = None
@@ -69,6 +70,7 @@ class Workbench:
             if self.rebuilds and commit != self.last_built:
                 self.forget(commit)
             if commit not in self._builds:
+                self._run.memory.restore_builds(self.stack.cell.id, commit)
                 self._builds[commit] = self._build_anew(commit, tries)
                 self.last_built = commit
             return self._builds[commit][0]
@@ -77,6 +79,7 @@ class Workbench:
         """The revision's next trial builds it again."""
         self._builds.pop(commit, None)
         self._pristine.pop(commit, None)
+        self._recalled.discard(commit)
 
     def built(self, commit: str) -> Build | None:
         """The revision's build, if this workbench has been asked for it."""
@@ -97,6 +100,8 @@ class Workbench:
         log: Path | None = None
         ran, seconds = False, 0.0
         with self._revision_turns[commit]:
+            if earlier := self._recall(commit, probe, device):
+                return earlier
             if reason := self._why_not(probe, on_gpus):
                 observation = Observation(Verdict.NOT_RUN, reason)
             elif seen := self._seen_early.pop((commit, on_gpus, probe.name), None):
@@ -116,6 +121,19 @@ class Workbench:
         used = device if probe.traits.uses_gpus else None
         trial = TrialRan(*where, used, observation, ran, seconds, kept)
         self._run.journal.append(trial)
+        return trial
+
+    def _recall(self, commit: str, probe: Probe, device: Device) -> TrialRan | None:
+        """The trial as an earlier attempt finished it, leaving the bench as that did."""
+        memory, used = self._run.memory, device if probe.traits.uses_gpus else None
+        trial = memory.trial(self.stack.cell.id, self.stack.lock, commit, probe.name, used)
+        if trial is None:
+            return None
+        if self.rebuilds or not (commit in self._recalled or commit in self._builds):
+            self.last_built = commit
+        self._recalled.add(commit)
+        if trial.ran and probe.name not in self.usual:
+            self.usual[probe.name] = Usual(frozenset(memory.recall(f"usual {probe.name}") or ()))
         return trial
 
     def _build_anew(self, commit: str, tries: int) -> tuple[Build, Path]:
@@ -152,6 +170,8 @@ class Workbench:
         if probe.name not in self.usual:  # Fixed by the first run, so that signatures stay put.
             passed = observations[0].verdict is Verdict.PASS
             self.usual[probe.name] = Usual.of(output) if passed else Usual()
+            if not probe.traits.in_suite:
+                self._run.memory.note(f"usual {probe.name}", self.usual[probe.name].lines)
         failed = any(observation.verdict.is_failure for observation in observations)
         if not failed or probe.traits.static or probe.traits.needs_checkout:
             remove_tree(scratch)  # Otherwise it is where the logged command runs.

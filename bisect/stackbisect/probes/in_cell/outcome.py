@@ -8,10 +8,19 @@ from typing import Iterable, Mapping, Sequence
 PASS, WRONG, CRASH, HANG, SLOW = "pass", "wrong", "crash", "hang", "slow"
 INFRA, NOT_RUN = "infra", "not-run"
 FAILURES = (WRONG, CRASH, HANG, SLOW)
+LACKING, BROKEN = "lacking", "broken"
 
 
 class NotRunError(Exception):
     """The stack lacks what a check needs. The message says what."""
+
+    obstacle = LACKING
+
+
+class UnfitError(NotRunError):
+    """What is missing is no mere feature: it is the GPUs, or the stack itself."""
+
+    obstacle = ""
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,7 @@ class Outcome:
     caveat: str = ""
     metric: float | None = None
     proof: Mapping[str, str] = field(default_factory=dict)
+    obstacle: str = ""
 
 
 def wrong(finding: str, summary: str, *evidence: Table) -> Outcome:

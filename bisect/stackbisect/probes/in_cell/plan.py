@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 from .facts import Facts
 from .launch.launchers import LAUNCHERS
-from .outcome import NotRunError, Outcome
+from .outcome import NotRunError, Outcome, UnfitError
 from .settings import Settings
 from .survey import Survey
 
@@ -79,7 +79,7 @@ class Context:
             if needed in self.survey.broken:
                 raise BrokenStackError(self.survey.broken[needed])
             if not getattr(self.facts, needed):
-                raise NotRunError(f"{needed.replace('horovod', 'Horovod')} is not installed")
+                raise UnfitError(f"{needed.replace('horovod', 'Horovod')} is not installed")
 
     def venue(self, launcher: str, horovod: bool, backend: str = "gloo") -> Venue:
         self.require("horovod" if horovod else "torch")

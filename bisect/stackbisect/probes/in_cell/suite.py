@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Callable, Sequence
 
 from .launch.supervisor import run_jobs
-from .outcome import FAILURES, NOT_RUN, PASS, NotRunError, Outcome, wrong
+from .outcome import BROKEN, FAILURES, NOT_RUN, PASS, NotRunError, Outcome, UnfitError, wrong
 from .plan import BrokenStackError, Check, Context, Job, Result, Venue
 from .proof import fallback
 
@@ -47,7 +47,9 @@ def run_checks(
 
 
 def as_outcome(error: NotRunError | BrokenStackError) -> Outcome:
-    return error.outcome if isinstance(error, BrokenStackError) else Outcome(NOT_RUN, str(error))
+    if isinstance(error, BrokenStackError):
+        return replace(error.outcome, obstacle=BROKEN)
+    return Outcome(NOT_RUN, str(error), obstacle=error.obstacle)
 
 
 def require_gpus(ranks: int, context: Context) -> None:
@@ -58,7 +60,7 @@ def require_gpus(ranks: int, context: Context) -> None:
         summary = f"nvidia-smi fails: {facts.driver_error} (--device cpu checks without GPUs)"
         raise BrokenStackError(wrong("the driver does not work", summary))
     if not facts.host_gpus and not facts.gpus:
-        raise NotRunError("this host has no GPU")
+        raise UnfitError("this host has no GPU")
     if not facts.gpus:
         build = f"for CUDA {facts.torch_cuda}" if facts.torch_cuda else "without CUDA"
         summary = f"torch, built {build}, cannot use this host's GPUs with driver {facts.driver}"
@@ -66,7 +68,7 @@ def require_gpus(ranks: int, context: Context) -> None:
         summary += f" and CUDA_VISIBLE_DEVICES={visible}" if visible else ""
         raise BrokenStackError(wrong("torch sees no GPU", summary))
     if len(facts.gpus) < ranks:
-        raise NotRunError(f"{ranks} ranks need {ranks} GPUs, and there are {len(facts.gpus)} here")
+        raise UnfitError(f"{ranks} ranks need {ranks} GPUs, and there are {len(facts.gpus)} here")
 
 
 def _judge(check: Check, results: Sequence[Result], context: Context) -> Outcome:

@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import replace
 from typing import Any, Mapping, Sequence
 
-from ..outcome import NOT_RUN, PASS, Outcome, Table, listing, on_ranks, wrong
+from ..outcome import LACKING, NOT_RUN, PASS, Outcome, Table, listing, on_ranks, wrong
 from ..plan import Context, Result
 from .worlds import disagreement, table_of
 
@@ -30,7 +30,8 @@ def judge_launcher(results: Sequence[Result], context: Context) -> Outcome:
             summary = f"{source} gathers {heard} from the {ranks} ranks of {launcher}"
             return wrong("ranks do not reach each other", summary, *evidence)
     if not answers:
-        return Outcome(NOT_RUN, f"neither Horovod nor torch here can join a world of {launcher}")
+        summary = f"neither Horovod nor torch here can join a world of {launcher}"
+        return Outcome(NOT_RUN, summary, obstacle=LACKING)
     *first, last = places
     leaked = len(result.reports[0]["leaked"])
     summary = f"{', '.join(first)} and {last} agree {on_ranks(ranks)}; it sets {leaked} variables"

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any, Mapping, Sequence
 
-from ..outcome import NOT_RUN, PASS, Outcome, Table, on_ranks, wrong
+from ..outcome import LACKING, NOT_RUN, PASS, Outcome, Table, on_ranks, wrong
 from ..plan import Context, Result
 
 Fault = Mapping[str, Any]
@@ -42,7 +42,7 @@ def judge_ledgers(results: Sequence[Result], context: Context) -> Outcome:
 def judge_kernels(results: Sequence[Result], context: Context) -> Outcome:
     outcome = judge_ledgers(results, context)
     if outcome.verdict == PASS and context.device != "gpu":
-        return Outcome(NOT_RUN, "no CUDA kernel runs on CPUs")
+        return Outcome(NOT_RUN, "no CUDA kernel runs on CPUs", obstacle=LACKING)
     if outcome.verdict == PASS:
         gpu = next(iter(context.facts.gpus), "the GPU")
         return replace(outcome, summary=f"Horovod's scaling kernel runs on {gpu}")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Iterator, Sequence
 
 from ..judges.worlds import judge_worlds
-from ..outcome import HANG, INFRA, NOT_RUN, Outcome, listing
+from ..outcome import BROKEN, HANG, INFRA, LACKING, NOT_RUN, Outcome, listing
 from ..plan import Context, Job, Result, Venue
 from ..proof import prove
 from .blame import describe_death, describe_rank, gave_up, guilty_rank, is_bystander
@@ -90,7 +90,7 @@ def _launch_once(jobs: Sequence[Job], context: Context) -> Iterator[Result]:
             return Result(
                 job,
                 [] if lacking else [report["report"] for report in reports],
-                Outcome(NOT_RUN, lacking) if lacking else failure,
+                Outcome(NOT_RUN, lacking, obstacle=LACKING) if lacking else failure,
                 prove(venue, context, launch.ranks, launch.nccl_log),
                 len({rank.latest["started"]["host"] for rank in launch.ranks}),
             )
@@ -98,7 +98,7 @@ def _launch_once(jobs: Sequence[Job], context: Context) -> Iterator[Result]:
         failure = _await(launch, venue, "ready", max(patience, _LEAST_PATIENCE_TO_START))
         failure = failure or judge_worlds(venue, [rank.latest for rank in launch.ranks])
         if failure:
-            yield from (result(job, failure) for job in jobs)
+            yield from (result(job, replace(failure, obstacle=BROKEN)) for job in jobs)
             return
         for number, job in enumerate(jobs):
             launch.give(order(number))
