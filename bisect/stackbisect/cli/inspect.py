@@ -4,6 +4,7 @@ import argparse
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from rich.console import Console
@@ -12,13 +13,13 @@ from rich.text import Text
 from stackbisect.binaries.code import list_codes
 from stackbisect.binaries.coverage import KernelGroup, group_kernels
 from stackbisect.binaries.inventory import Inventory, read_inventory
-from stackbisect.binaries.names import printable
+from stackbisect.binaries.names import printable as on_one_line
 from stackbisect.binaries.region import BinaryError
-from stackbisect.cli.terminal import Terminal
+from stackbisect.cli.terminal import Terminal, printable
 from stackbisect.config.cell import Gpu
 from stackbisect.config.gpus import find_gpu, recognise_gpu
 from stackbisect.errors import ExitCode, UsageError
-from stackbisect.observation import Verdict
+from stackbisect.observation import Observation, Verdict
 from stackbisect.probes.kernel_coverage import driver_branch, judge
 from stackbisect.wording import count
 
@@ -48,24 +49,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     gpus = list(dict.fromkeys(recognise_gpu(name) or find_gpu(name) for name in args.gpu))
     _check_driver(args.driver, gpus)
-    name = printable(args.file)
+    name = on_one_line(args.file)
     with terminal.activity(f"reading {name}"):
         inventory = _read(args.file)
     if gpus and not inventory.kernels:
         cause = " ".join([f"{name} holds no CUDA kernels to judge.", *inventory.notes])
         raise UsageError(cause, "Check that it was built with CUDA.")
     groups = group_kernels(inventory.kernels)
-    for alike in _by_code(groups):
+    observation = judge(inventory, gpus, args.driver) if gpus else None
+    if args.json:
+        kernels = [_kernel(group, gpus, driver_branch(args.driver)) for group in groups]
+        terminal.document = _document(args, gpus, observation) | {
+            "kernels": kernels,
+            "notes": inventory.notes,
+        }
+    for alike in [] if args.json else _by_code(groups):
         _print_block(terminal.console, alike, gpus, driver_branch(args.driver))
-    if not gpus:
+    if observation is None:
         _print_totals(terminal.console, groups, inventory)
         return ExitCode.OK
-    observation = judge(inventory, gpus, args.driver)
     passed = observation.verdict is Verdict.PASS
     verdict = (f"{observation.verdict}: ", "bold green" if passed else "bold yellow")
-    terminal.console.print(Text.assemble(verdict, observation.summary))
+    terminal.console.print(Text.assemble(verdict, printable(observation.summary)))
     terminal.console.print(Text(observation.caveat, "dim"))
     return ExitCode.OK if passed else ExitCode.CHECK_FAILED
+
+
+def _document(
+    args: argparse.Namespace, gpus: Sequence[Gpu], observation: Observation | None
+) -> dict[str, object]:
+    return {
+        "schema": 1,
+        "job": "inspect",
+        "file": on_one_line(args.file),
+        "gpus": [asdict(gpu) for gpu in gpus],
+        "driver": args.driver,
+        "verdict": observation and observation.verdict,
+        "summary": observation and observation.summary,
+        "caveat": observation and observation.caveat,
+    }
+
+
+def _kernel(group: KernelGroup, gpus: Sequence[Gpu], branch: int | None) -> dict[str, object]:
+    coverage = {gpu.name: group.coverage(gpu.sm, branch) for gpu in gpus}
+    return {
+        "file": group.file,
+        "name": group.name,
+        "instances": group.count,
+        "ready": sorted({code.label for code in group.ready}),
+        "relocatable": sorted({code.label for code in group.relocatable}),
+        "not_linked_for": sorted({code.label for code in group.unlinked}),
+        "coverage": coverage,
+        "at_risk_on": [name for name, it in coverage.items() if it.at_risk],
+    }
 
 
 def _check_driver(driver: str | None, gpus: Sequence[Gpu]) -> None:
@@ -106,11 +142,11 @@ def _print_block(
     for gpu in gpus:
         coverage = first.coverage(gpu.sm, branch)
         facts.append((f"on {gpu.name}", str(coverage), "yellow" if coverage.at_risk else "green"))
-    console.print(Text.assemble((first.file, "bold"), f": {_count(alike)}"))
+    console.print(Text.assemble((printable(first.file), "bold"), f": {_count(alike)}"))
     for label, value, style in facts:
         console.print(Text(f"  {label:<15} {value}", style))
     names = (f"{g.name} ({g.count} instances)" if g.count > 1 else g.name for g in alike)
-    console.out("".join(f"    {name}\n" for name in names), highlight=False)
+    console.out(printable("".join(f"    {name}\n" for name in names)), highlight=False)
 
 
 def _print_totals(console: Console, groups: Sequence[KernelGroup], inventory: Inventory) -> None:

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from stackbisect.cli import options
+from stackbisect.cli import matrix_ci, options
 from stackbisect.cli.exit_codes import EXIT_CODES
-from stackbisect.cli.matrix_output import print_grid, print_plan
+from stackbisect.cli.matrix_output import plan_document, print_grid, print_plan
 from stackbisect.cli.probe_choice import PROBE_HELP, chosen_probes
+from stackbisect.cli.shard_flag import add_shard_flag
 from stackbisect.cli.terminal import Terminal
 from stackbisect.config.matrix import Matrix
 from stackbisect.config.project import Project
@@ -20,6 +21,7 @@ from stackbisect.jobs.matrix import run_matrix
 from stackbisect.jobs.matrix_list import list_cells
 from stackbisect.jobs.matrix_plan import check_probe_names
 from stackbisect.record.directory import check_usable, read_locks
+from stackbisect.record.shards import take_shard
 from stackbisect.runtimes.host import host_cell
 from stackbisect.runtimes.table import AUTO, candidate_runtimes
 
@@ -28,17 +30,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("revision", nargs="?", metavar="REVISION", help="default: the newest release, or HEAD")
     add("--cell", action="append", default=[], metavar="GLOB", help="only these cells; repeatable")
+    add_shard_flag(add)
     add("--list", action="store_true", help="print the plan, and build nothing")
     add = parser.add_argument_group("the checks (default: the project's probes)").add_argument
     add("--probe", action="append", default=[], metavar="NAME", help=PROBE_HELP)
     add("--script", type=Path, metavar="FILE", help="a Python script, run under horovodrun")
     add("--run", metavar="CMD", help="a shell command that passes with exit status 0")
+    matrix_ci.add_flags(parser)
     options.add_project_flags(parser)
     options.add_runtime_flags(parser)
     options.add_run_flags(parser)
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
+    matrix_ci.check_flags(args)
     project = options.project_from(args)
     matrix = _matrix(args).for_project(project)
     probes = chosen_probes(args, project)
@@ -46,7 +51,10 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     if args.list:
         if args.lock:
             read_locks(args.lock)
-        _list(args, project, matrix.narrowed(args.cell), terminal)
+        if args.format:
+            matrix_ci.list_jobs(args, matrix.select(args.cell), terminal)
+        else:
+            _list(args, project, matrix.narrowed(args.cell), terminal)
         return ExitCode.OK
     options.require_something_to_check(probes, project)
     _matrix(args).select(args.cell)  # Refuses a glob that has only dropped cells.
@@ -65,7 +73,10 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         probes,
         args.out,
         show=lambda result: print_grid(result, terminal),
+        shard=args.shard,
     )
+    if args.shard and not result.rows:  # There are more shards than cells.
+        return ExitCode.OK
     return EXIT_CODES[result.outcome]
 
 
@@ -92,8 +103,14 @@ def _matrix(args: argparse.Namespace) -> Matrix:
 
 def _list(args: argparse.Namespace, project: Project, matrix: Matrix, terminal: Terminal) -> None:
     """The source stays closed, so a revision counts only if its name is a version."""
+    sharding = take_shard(matrix.cells, args.shard)
+    matrix = replace(matrix, cells=tuple(it for it in matrix.cells if sharding.covers(it.id)))
     if release := re.fullmatch(r"v?([0-9]+(\.[0-9]+)+)", args.revision or ""):
         matrix = matrix.for_release(project.name, release[1])
     offline = replace(options.runtime_options(args), offline=True)
     runtimes = candidate_runtimes(args.runtime or AUTO, offline)
-    print_plan(matrix, list_cells(matrix.cells, project, runtimes, detect_host()), terminal)
+    listed = list_cells(matrix.cells, project, runtimes, detect_host())
+    if args.json:
+        terminal.document = plan_document(matrix, listed, args.shard)
+    else:
+        print_plan(matrix, listed, terminal)

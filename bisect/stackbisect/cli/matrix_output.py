@@ -1,11 +1,14 @@
 """A matrix on the terminal: the plan that `--list` prints, and the grid of a run."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from rich.text import Text
 
 from stackbisect.cli.terminal import Terminal, printable
 from stackbisect.config.matrix import Dropped, Matrix
+from stackbisect.config.shards import Shard
+from stackbisect.jobs.matrix_axes import axes_of
 from stackbisect.jobs.matrix_list import ListedCell
 from stackbisect.report.matrix_result import Entry, MatrixResult, Standing
 from stackbisect.report.matrix_view import CellView, MatrixView, Tally
@@ -31,6 +34,33 @@ def print_plan(matrix: Matrix, listed: Sequence[ListedCell], terminal: Terminal)
     lines += _dropped_lines(matrix.dropped)
     lines += [f"warning: {warning}" for warning in matrix.warnings]
     _write(lines, terminal)
+
+
+def plan_document(
+    matrix: Matrix, listed: Sequence[ListedCell], shard: Shard | None
+) -> dict[str, object]:
+    cells = [
+        {
+            "id": each.cell.id,
+            "axes": axes_of(each.cell),
+            **asdict(each.readiness),
+            "gpus": len(each.gpus.uuids),
+            "why_no_gpus": each.gpus.why_not,
+            "expected_failures": [
+                entry.reason for entry in matrix.expected_failures.get(each.cell.id, ())
+            ],
+        }
+        for each in listed
+    ]
+    return {
+        "schema": 1,
+        "job": "matrix-list",
+        "matrix": str(matrix.path),
+        "shard": str(shard) if shard else None,
+        "cells": cells,
+        "dropped": [asdict(dropped) for dropped in matrix.dropped],
+        "warnings": matrix.warnings,
+    }
 
 
 def print_grid(result: MatrixResult, terminal: Terminal) -> None:

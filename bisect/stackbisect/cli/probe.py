@@ -64,7 +64,9 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         chosen_probes(args, project, load_probes(args.matrix) if args.matrix else ())
     )
     if args.list:
-        terminal.say("\n".join(each.name for each in probes))
+        names = [each.name for each in probes]
+        terminal.document = {"schema": 1, "job": "probe-list", "probes": names}
+        terminal.say("\n".join(names))
         return ExitCode.OK
     if args.out:
         check_usable(args.out)
@@ -98,7 +100,7 @@ def _python(given: str | None) -> str:
 
 def _export(args: argparse.Namespace) -> None:
     file: Path = args.export
-    for flag in (*_FOR_THE_EXPORTED_FILE, "script", "matrix", "python", "out"):
+    for flag in (*_FOR_THE_EXPORTED_FILE, "script", "matrix", "python", "out", "json"):
         if getattr(args, flag):
             remedy = f"Give --{flag} to the file when you run it."
             raise UsageError(

@@ -2,11 +2,12 @@
 
 import argparse
 import re
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
 
-from stackbisect.cli import follow_up, matrix, options, search_flags
+from stackbisect.cli import follow_up, matrix, matrix_ci, options, search_flags
 from stackbisect.cli.bisect_summary import print_summary
 from stackbisect.cli.inquiry_summary import conclude
 from stackbisect.cli.probe_choice import chosen_probes
@@ -25,6 +26,7 @@ from stackbisect.runtimes.differences import MASK, Difference, Kind, between
 
 # Not inherited: the runs' own cells, locks and variables are used, and the check that turned.
 _OF_ONE_RUN = {"revision", "cell", "probe", "matrix", "lock", "out", "list", "runtime", "env"}
+_OF_ONE_RUN |= {"shard", *matrix_ci.FLAGS}
 _PATHS = ("project", "repo", "hold_repo", "script", "templates")
 _SHAPE_THE_CHECK = ("run", "script", "ranks", "timeout", "project", "hold", "launcher")
 _REDACTED = re.compile(rf"(://|=|/t/){re.escape(MASK)}")
@@ -35,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("green", type=Path, metavar="GREEN_RUN", help="the directory of a matrix run that passed")
     add("red", type=Path, metavar="RED_RUN", help="that of a later one that failed")
     add("--cell", metavar="GLOB", help="where several cells turned red, the one to look into")
+    add("--list", action="store_true", help="name the checks that turned red, and run nothing")
     add("--rebuild", action="store_true", help="share no build between environments")
     search_flags.add_check_flags(parser, "the first that turned red", metric=False)
     search_flags.add_search_flags(parser)
@@ -55,6 +58,10 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         check_usable(args.out)
     named = args.probe or [name for name in ("run", "script") if getattr(args, name)]
     turn, *others = find_turns(green, red, args.cell, named)
+    if args.list:
+        _list([turn, *others], red, terminal)
+        return ExitCode.OK
+    green, red = green.at(turn.green), red.at(turn.red)
     _inherit(args, red, turn)
     green, red, overridden = _share_out_variables(args, green, red)
     project = options.project_from(args)
@@ -74,6 +81,19 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         args.out,
     )
     return conclude(triage(setup, request), terminal)
+
+
+def _list(turns: Sequence[Turn], red: Night, terminal: Terminal) -> None:
+    """The first is the one that would be looked into. Its shard tells CI which runner suits."""
+    listed = []
+    for turn in turns:
+        seen, part = turn.failure.observation, red.result.sharding.shard_of(turn.red.cell)
+        listed.append(
+            {"cell": turn.red.cell, **asdict(turn.check), "shard": part and str(part.shard)}
+            | {"verdict": seen.verdict, "summary": seen.summary}
+        )
+        terminal.say(f"{turn}: {seen.verdict}: {seen.summary}")
+    terminal.document = {"schema": 1, "job": "triage-list", "turned_red": listed}
 
 
 class _RecordedParser(argparse.ArgumentParser):
@@ -128,7 +148,9 @@ def _probe(args: argparse.Namespace, project: Project, red: Night, turn: Turn) -
     args.run, args.script = (getattr(args, it) if it == name else None for it in ("run", "script"))
     args.probe = [] if args.run or args.script else [name]
     if args.probe and name not in PROBES and not name.startswith("speed/"):
-        args.matrix = args.matrix or str(Path(red.started.directory, red.result.plan.matrix))
+        there = Path(red.started.directory, red.result.plan.matrix)
+        # A run from another machine names its files as they lie in the checkout here.
+        args.matrix = args.matrix or str(there if there.exists() else red.result.plan.matrix)
     return chosen_probes(args, project)[0]
 
 

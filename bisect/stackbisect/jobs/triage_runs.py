@@ -30,6 +30,11 @@ class Night:
     result: MatrixResult
     variables: Mapping[str, str] = field(default_factory=dict)
 
+    def at(self, row: Row) -> "Night":
+        """In a merged run, each cell has the host and the command of its own shard."""
+        part = self.result.sharding.shard_of(row.cell)
+        return replace(self, started=part.started) if part and part.started else self
+
     def commit_in(self, source: Source) -> str:
         """Releases are fetched by their names, and commits by their IDs."""
         plan = self.result.plan
@@ -120,6 +125,8 @@ def host_differences(old: Host, new: Host) -> list[Difference]:
     def facts(host: Host) -> dict[str, str]:
         gpus = ", ".join(gpu.name for gpu in host.gpus)
         named = asdict(host) | {"gpus": gpus, "cpu_features": " ".join(host.cpu_features)}
+        if not (old.cpu_model and new.cpu_model):  # An older run did not record it.
+            del named["cpu_model"]
         return {name.replace("_", " "): str(value) for name, value in named.items() if value}
 
     return list(between(Kind.HOST, facts(old), facts(new)))

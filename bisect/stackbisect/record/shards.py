@@ -25,13 +25,17 @@ class ShardTaken:
 
 @dataclass(frozen=True)
 class MergedShard:
-    """`host` and `directory` are None for one that is missing. `stopped` is why it ended."""
+    """`started` and `directory` are None for one that is missing. `stopped` is why one quit."""
 
     shard: Shard
     cells: tuple[str, ...]
-    host: Host | None = None
+    started: RunStarted | None = None
     directory: str | None = None
     stopped: str | None = None
+
+    @property
+    def host(self) -> Host | None:
+        return self.started.host if self.started else None
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,8 @@ def digest_matrix(result: Document) -> Digest:
         *check_sections(cases),
         Section("Warnings", tuple(result["warnings"])),
     )
-    if result["cells"] or not result["shard"]:  # With more shards than cells, some are empty.
+    is_empty_shard = result["shard"] and not (result["cells"] or result["stopped"])
+    if not is_empty_shard:
         cases += _without_an_answer(result)
     return Digest("matrix", _headline(subject, result), facts, sections, tuple(cases))
 

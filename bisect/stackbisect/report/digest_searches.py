@@ -11,7 +11,11 @@ _ANSWERS = ("found", "listed")
 
 
 def digest_search(result: Document) -> Digest:
-    job, outcome, headline = result["job"], result["outcome"], result["headline"]
+    job, outcome, headline = (
+        result["job"],
+        result["outcome"],
+        result.get("headline", result["reason"]),
+    )
     facts = known(
         ("Reason", result["reason"]),
         *_culprits(result),

@@ -7,6 +7,7 @@ from pathlib import Path
 from stackbisect.cache import write_atomically
 from stackbisect.report.digest import Digest, Document
 from stackbisect.report.digest_checks import digest_matrix, digest_probe
+from stackbisect.report.digest_qualification import digest_qualification
 from stackbisect.report.digest_searches import digest_search
 from stackbisect.report.junit import junit_xml
 from stackbisect.report.summary import summary_markdown
@@ -14,14 +15,17 @@ from stackbisect.report.summary import summary_markdown
 RESULT, JUNIT, SUMMARY = "result.json", "junit.xml", "summary.md"
 _DIGESTS: dict[str, Callable[[Document], Digest]] = {
     "matrix": digest_matrix,
+    "qualify": digest_qualification,
     "probe": digest_probe,
     **dict.fromkeys(("bisect", "axis", "triage", "compare"), digest_search),
 }
 
 
 def write_digests(run: Path) -> None:
-    result = json.loads((run / RESULT).read_bytes())
-    if result["job"] in _DIGESTS:
-        digest = _DIGESTS[result["job"]](result)
-        write_atomically(run / JUNIT, junit_xml(digest))
-        write_atomically(run / SUMMARY, summary_markdown(digest))
+    digest = digest_of(json.loads((run / RESULT).read_bytes()))
+    write_atomically(run / JUNIT, junit_xml(digest))
+    write_atomically(run / SUMMARY, summary_markdown(digest))
+
+
+def digest_of(result: Document) -> Digest:
+    return _DIGESTS[result["job"]](result)

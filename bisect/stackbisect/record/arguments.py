@@ -1,0 +1,29 @@
+"""Reads and edits a stored command line. No command accepts an abbreviated flag."""
+
+from collections.abc import Collection, Sequence
+
+
+def without(
+    arguments: Sequence[str], valued: Collection[str], switches: Collection[str] = ()
+) -> list[str]:
+    """Leaves out the `valued` flags with their values, and the `switches`."""
+    kept: list[str] = []
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument == "--":
+            return [*kept, argument, *remaining]
+        if argument in valued:
+            next(remaining, None)
+        elif argument.partition("=")[0] not in valued and argument not in switches:
+            kept.append(argument)
+    return kept
+
+
+def values_of(arguments: Sequence[str], flag: str) -> list[str]:
+    values, remaining = [], iter(arguments)
+    for argument in remaining:
+        if argument == flag:
+            values.append(next(remaining, ""))
+        elif argument.startswith(f"{flag}="):
+            values.append(argument.partition("=")[2])
+    return values
