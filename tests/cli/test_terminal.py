@@ -8,11 +8,20 @@ from rich.console import Console
 from stackbisect.cli.terminal import Terminal
 
 
+class Screen(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.fixture(autouse=True)
+def outside_ci(monkeypatch):
+    for name in ("CI", "NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
+        monkeypatch.delenv(name, raising=False)
+
+
 def terminal_on_a_screen():
     terminal = Terminal()
-    terminal.console = Console(
-        file=io.StringIO(), force_terminal=True, force_interactive=True, markup=False, width=200
-    )
+    terminal.console = Console(file=Screen(), markup=False, width=200)
     return terminal
 
 
