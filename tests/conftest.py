@@ -23,6 +23,7 @@ pytest_plugins = [
 def pytest_configure():
     # A background job starts with Ctrl-C ignored, and would pass that on to its children.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ.pop("GITHUB_STEP_SUMMARY", None)  # Or each test's run would be added to it.
 
 
 @pytest.fixture(scope="session", autouse=True)

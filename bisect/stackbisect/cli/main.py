@@ -11,7 +11,8 @@ from typing import NoReturn
 
 from stackbisect import __version__
 from stackbisect.errors import ExitCode, InfraError, StackbisectError, UsageError, suggest
-from stackbisect.redaction import redact
+from stackbisect.printing import printable
+from stackbisect.redaction import remember_secrets
 
 # Each is the module of that name in this package, imported only when it is used.
 COMMANDS = {
@@ -21,7 +22,7 @@ COMMANDS = {
     "compare": "list what differs between two cells, images or hosts, and what of it matters",
     "matrix": "build one revision in each cell of a matrix, and run the probes",
     "probe": "run the probes on a stack that is already installed",
-    "report": "read a saved result, and write its report",
+    "report": "render a run again, merge shards, or judge a saved result",
     "resume": "go on with a run that was interrupted or killed",
     "inspect": "list the CUDA kernels of a library or wheel, and the GPUs they run on",
     "images": "render, build, push, pull and prune the cells' Docker images",
@@ -67,18 +68,23 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _run_command(name: str, arguments: list[str]) -> int:
-    from stackbisect.cli.terminal import Terminal
+    from stackbisect.cli.delivery import delivering
     from stackbisect.sources.repository import forget_enclosing_repository
 
+    remember_secrets([os.environ, arguments])
     command, args = parse_command(name, arguments)
     forget_enclosing_repository()
-    return int(command.run(args, Terminal()))
+    with delivering(args) as terminal:
+        return int(command.run(args, terminal))
 
 
 def parse_command(name: str, arguments: Sequence[str]) -> tuple[ModuleType, argparse.Namespace]:
+    from stackbisect.cli.delivery import add_json_flag
+
     command = importlib.import_module(f"stackbisect.cli.{name}")
     parser = _CommandParser(f"stackbisect {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
+    add_json_flag(parser, name)
     return command, parser.parse_args(arguments)
 
 
@@ -89,5 +95,5 @@ class _CommandParser(argparse.ArgumentParser):
 
 
 def _report(error: StackbisectError) -> int:
-    print(redact(f"error: {error.cause}\n{error.remedy}"), file=sys.stderr)
+    print(printable(f"error: {error.cause}\n{error.remedy}"), file=sys.stderr)
     return error.exit_code

@@ -16,6 +16,7 @@ from stackbisect.probes.in_cell.settings import Settings
 from stackbisect.progress import Progress
 from stackbisect.record.directory import RunDirectory, new_run_path, open_run
 from stackbisect.record.events import RunFinished, RunStarted, RunStopped
+from stackbisect.report.digests import write_digests
 from stackbisect.runtimes.base import Runtime
 from stackbisect.runtimes.lock import Lock
 from stackbisect.sources.patches import Patch
@@ -95,6 +96,8 @@ def recorded(
         finally:
             run.write_lock()
             write_reports(run)
+            write_digests(run.path)
+            progress.reported(run.path)
 
 
 def _stop(run: RunDirectory, progress: Progress, reason: str) -> None:

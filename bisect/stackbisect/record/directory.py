@@ -27,8 +27,8 @@ _LOCK = "lock.json"
 _ATTEMPTS = "attempts"
 Event = TypeVar("Event")
 _OWN_FILES = (
-    *(_LOCK, _ATTEMPTS, "result.json", "index.html", "logs"),
-    *("fix.patch", "reproducer", "commits", "releases", "bisections"),
+    *(_LOCK, _ATTEMPTS, "result.json", "index.html", "junit.xml", "summary.md", "logs"),
+    *("fix.patch", "reproducer", "commits", "releases", "bisections", "shards"),
     _JOURNAL,  # Moved last: it is what marks the directory as a run's.
 )
 
