@@ -1,0 +1,136 @@
+"""A stored matrix or qualification as the baseline."""
+
+import argparse
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from stackbisect.errors import UsageError
+from stackbisect.observation import Observation, Verdict
+from stackbisect.qualification.events import (
+    BUILD,
+    BaselineRead,
+    Kind,
+    QualificationPlanned,
+    Sample,
+    Subject,
+)
+from stackbisect.qualification.pairing import counterpart, versions_of
+from stackbisect.qualification.samples import sample_of
+from stackbisect.record.directory import saved_run
+from stackbisect.record.events import EnvironmentReady, RunStarted, TrialRan
+from stackbisect.record.journal import Journal
+from stackbisect.record.shards import hosts_by_cell
+from stackbisect.redaction import redact
+from stackbisect.report.matrix_events import MatrixPlanned, PlannedCell
+from stackbisect.runtimes.lock import Lock
+from stackbisect.sources.source import Source
+
+_PROBE_FLAGS = ("run", "script")
+_TIMING_FLAGS = ("ranks", "sizes", "launcher", "env", "metric")
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """`axes`, `locks` and `samples` have the cells in which anything ran. `other_flags` are those
+    that the stored command and this one give differently."""
+
+    subject: Subject
+    project: str
+    axes: Mapping[str, Mapping[str, str]]
+    locks: Mapping[str, Lock]
+    samples: Mapping[str, Sequence[Sample]]
+    other_flags: tuple[str, ...]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [f"the stored run was made with another --{flag}" for flag in self.other_flags]
+
+    def read_for(self, cell: PlannedCell) -> BaselineRead | None:
+        """The result of another command or script says nothing of today's."""
+        if not (name := counterpart(cell.id, cell.axes, self.axes)):
+            return None
+        wanted = {check for check in cell.checks if check.probe not in self.other_flags}
+        samples = tuple(it for it in self.samples[name] if it.check in wanted)
+        versions = versions_of(self.axes[name], self.locks.get(name))
+        unlike = [f"--{flag}" for flag in self.other_flags if flag in _TIMING_FLAGS]
+        reason = f"the stored run was made with another {' and '.join(unlike)}" if unlike else ""
+        return BaselineRead(cell.id, name, samples, versions, reason)
+
+    def commit_in(self, source: Source) -> str | None:
+        """Its revision, if today's source has it. Releases are fetched by their names."""
+        for name in (self.subject.commit, self.subject.label):
+            try:
+                if source.resolve(name) == self.subject.commit:
+                    return self.subject.commit
+            except UsageError:
+                continue
+        return None
+
+
+def read_stored(path: Path, arguments: Sequence[str]) -> StoredRun:
+    """`arguments` are those of today's command."""
+    journal = saved_run(path).journal
+    try:
+        project, subject, cells = _plan_of(path, journal)
+        samples = _samples(journal, subject.commit, cells)
+        locks = {ready.cell: ready.lock for ready in journal.read(EnvironmentReady)}
+        then = _flags(journal.read(RunStarted)[0].arguments)
+    except (ValueError, LookupError) as error:
+        cause = f"The journal of {path} is damaged."
+        raise UsageError(cause, "Name the directory of another run.") from error
+    if not samples:
+        raise UsageError(f"Nothing ran in {path}.", "Give --baseline another run, or a revision.")
+    now = _flags([redact(argument) for argument in arguments])
+    other = [flag for flag in _PROBE_FLAGS if then[flag] and now[flag] and then[flag] != now[flag]]
+    other += [flag for flag in _TIMING_FLAGS if then[flag] != now[flag]]
+    axes = {cell.id: cell.axes for cell in cells if cell.id in samples}
+    return StoredRun(subject, project, axes, locks, samples, tuple(other))
+
+
+def _plan_of(path: Path, journal: Journal) -> tuple[str, Subject, Sequence[PlannedCell]]:
+    for matrix in journal.read(MatrixPlanned):
+        subject = Subject(Kind.RUN, matrix.commit, matrix.label, str(path))
+        return matrix.project, subject, matrix.cells
+    for plan in journal.read(QualificationPlanned):
+        subject = replace(plan.candidate, kind=Kind.RUN, path=str(path))
+        return plan.project, subject, [scope.cell for scope in plan.cells]
+    raise UsageError(
+        f"{path} is not a run of `stackbisect matrix` or `stackbisect qualify`.",
+        "Give --baseline such a run, or a revision.",
+    )
+
+
+def _samples(
+    journal: Journal, commit: str, cells: Sequence[PlannedCell]
+) -> dict[str, list[Sample]]:
+    hosts = hosts_by_cell(journal, [cell.id for cell in cells])
+    trials: dict[str, list[TrialRan]] = {}
+    for trial in journal.read(TrialRan):
+        if trial.commit == commit and (trial.ran or trial.observation.verdict.is_failure):
+            trials.setdefault(trial.cell, []).append(trial)
+    return {
+        cell: [*_build_of(each), *(_kept(sample_of(trial, hosts[cell])) for trial in each)]
+        for cell, each in trials.items()
+    }
+
+
+def _build_of(trials: Sequence[TrialRan]) -> Iterator[Sample]:
+    """A matrix need not have a check of the build: its other checks tell."""
+    if all(trial.probe != BUILD.probe for trial in trials):
+        built = Observation(Verdict.PASS, "the build succeeds")
+        yield Sample(BUILD, built if trials[0].ran else trials[0].observation)
+
+
+def _kept(sample: Sample) -> Sample:
+    """Logs stay with the stored run, and so does the bulk of a pass."""
+    seen = sample.observation
+    brief = Observation(seen.verdict, seen.summary, metric=seen.metric, obstacle=seen.obstacle)
+    return replace(sample, observation=seen if seen.verdict.is_failure else brief, log=None)
+
+
+def _flags(arguments: Sequence[str]) -> dict[str, list[str] | None]:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for flag in (*_PROBE_FLAGS, *_TIMING_FLAGS):
+        parser.add_argument(f"--{flag}", action="append")
+    return vars(parser.parse_known_args(arguments)[0])

@@ -1,0 +1,168 @@
+"""The journal's events of a qualification, besides the trials of both revisions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from stackbisect.config.matrix import Dropped
+from stackbisect.observation import Observation, Verdict
+from stackbisect.record.explanation import Line
+from stackbisect.report.matrix_events import Check, PlannedCell
+from stackbisect.search.model import Outcome
+
+BUILD = Check("build")
+
+
+class Kind(StrEnum):
+    REVISION = "revision"
+    WORKING_TREE = "working-tree"
+    WHEEL = "wheel"
+    RUN = "run"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A candidate or a baseline. `path` is that of a tree, a wheel or a run; `sha256` a wheel's."""
+
+    kind: Kind
+    commit: str
+    label: str
+    path: str | None = None
+    sha256: str | None = None
+
+    @property
+    def title(self) -> str:
+        return f"the stored run of {self.label}" if self.kind is Kind.RUN else self.label
+
+
+@dataclass(frozen=True)
+class Rules:
+    """`slowdown` is a share. With `timings_required`, one that has no baseline blocks a go."""
+
+    repeats: int = 3
+    timings: int = 10
+    slowdown: float = 0.1
+    timings_required: bool = False
+    allow_known_failures: bool = True
+
+
+@dataclass(frozen=True)
+class PlannedWaiver:
+    """It holds through the day `expires`, for `checks` in `cells`."""
+
+    reason: str
+    expires: str
+    cells: tuple[str, ...]
+    checks: tuple[Check, ...]
+    verdicts: tuple[Verdict, ...]
+    matches: str | None = None
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What is asked of one cell.
+
+    `absent` is why the cell is not run at all, and `no_baseline` why the baseline is not run in
+    it. `inapplicable` has the reason for each probe that means nothing there.
+    """
+
+    cell: PlannedCell
+    cuda: bool = False
+    optional: tuple[Check, ...] = ()
+    inapplicable: Mapping[str, str] = field(default_factory=dict)
+    absent: str = ""
+    no_baseline: str = ""
+
+
+@dataclass(frozen=True)
+class QualificationPlanned:
+    """Of the whole matrix, whatever part is run. `today` is in UTC, and decides the waivers.
+
+    `left_out` are the required probes that the command line did not ask for, and `named` those
+    that the policy requires by their whole names. `objections` rule out a go from the start.
+    """
+
+    matrix: str
+    project: str
+    source: str
+    candidate: Subject
+    baseline: Subject
+    cells: tuple[Scope, ...]
+    today: str
+    rules: Rules = field(default_factory=Rules)
+    waivers: tuple[PlannedWaiver, ...] = ()
+    left_out: tuple[str, ...] = ()
+    named: tuple[str, ...] = ()
+    higher_is_better: tuple[str, ...] = ()
+    dropped: tuple[Dropped, ...] = ()
+    objections: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One run of one check. Timings are comparable only where `hardware` is equal."""
+
+    check: Check
+    observation: Observation
+    log: str | None = None
+    seconds: float = 0.0
+    hardware: str = ""
+
+
+@dataclass(frozen=True)
+class BaselineRead:
+    """What a stored run saw in `counterpart`, the cell that stands for `cell` there.
+
+    `versions` are what that cell had. `unlike` is why its timings cannot be compared.
+    """
+
+    cell: str
+    counterpart: str
+    samples: tuple[Sample, ...]
+    versions: Mapping[str, str] = field(default_factory=dict)
+    unlike: str = ""
+
+
+@dataclass(frozen=True)
+class Timed:
+    """A check's figures. Those of `baseline`, if any, were taken in turns with the candidate's.
+
+    Without them, `busy` is the share of this machine's CPUs that other work was using.
+    """
+
+    cell: str
+    check: Check
+    candidate: tuple[float, ...]
+    baseline: tuple[float, ...] = ()
+    busy: float = 0.0
+
+
+@dataclass(frozen=True)
+class CellChecked:
+    """Both sides and all repeats are done. Until then, nothing of the cell is judged."""
+
+    cell: str
+
+
+@dataclass(frozen=True)
+class Culprit:
+    commit: str
+    label: str
+    subject: str
+    confidence: float
+
+
+@dataclass(frozen=True)
+class GroupSearched:
+    """The bisection of the failures with one signature. With no `outcome`, there was none or it
+    was cut short, and `headline` says why."""
+
+    signature: str
+    cell: str
+    check: Check
+    headline: str
+    outcome: Outcome | None = None
+    directory: str | None = None
+    culprits: tuple[Culprit, ...] = ()
+    lines: tuple[Line, ...] = ()

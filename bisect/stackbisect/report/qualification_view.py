@@ -1,0 +1,144 @@
+"""A qualification, arranged for its page: failures first, and each thing said once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from stackbisect.qualification import wording
+from stackbisect.qualification.classes import Entry, Status
+from stackbisect.qualification.rows import Row
+from stackbisect.qualification.verdict import Group, Outcome, Qualification
+from stackbisect.report.bisection import percent
+from stackbisect.report.grid import Grid, GridRow, Square
+from stackbisect.report.matrix_events import Check
+from stackbisect.report.matrix_names import name_checks
+from stackbisect.report.matrix_result import Standing
+
+_STANDINGS = {Outcome.GO: Standing.GOOD, Outcome.NO_GO: Standing.BAD}
+_RANKS = {status: rank for rank, status in enumerate(Status)}
+_KINDS = {
+    **{status.value: status.words.capitalize() for status in Status},
+    Status.NEW_FAILURE.value: "New failures",
+    Status.KNOWN_FAILURE.value: "Known failures",
+    "flaky": "Flaky",
+}
+
+
+def standing_of(entry: Entry) -> Standing:
+    if entry.blocks:
+        return Standing.UNSURE if entry.status.is_open else Standing.BAD
+    if entry.status in (Status.NOT_RUN, Status.NOT_APPLICABLE):
+        return Standing.ABSENT
+    is_good = entry.status in (Status.PASSED, Status.FIXED) and not entry.is_flaky
+    return Standing.GOOD if is_good else Standing.UNSURE
+
+
+def word_of(entry: Entry) -> str:
+    notes = ["flaky"] * entry.is_flaky + ["waived"] * bool(entry.waivers and not entry.faulty)
+    notes += ["optional"] * (entry.faulty and not entry.blocks)
+    return entry.status.words + (f" ({', '.join(notes)})" if notes else "")
+
+
+@dataclass(frozen=True)
+class Alike:
+    """Entries of one cell that one account serves. `anchors` are those that squares lead to."""
+
+    title: str
+    entry: Entry
+    size: int
+    anchors: tuple[str, ...]
+
+
+class CellView:
+    def __init__(self, number: int, row: Row, numbers: dict[Check, int]) -> None:
+        self.number, self.row, self._numbers = number, row, numbers
+        self._entries = sorted(row.entries, key=lambda it: (standing_of(it), _RANKS[it.status]))
+        self.families: dict[Check, list[Entry]] = defaultdict(list)
+        for entry in self._entries:
+            self.families[entry.case.check.family].append(entry)
+        self.standing = min(map(standing_of, self._entries), default=Standing.ABSENT)
+
+    def anchor(self, entry: Entry) -> str:
+        return f"c{self.number}-{self._numbers[entry.case.check]}"
+
+    def square(self, family: Check) -> Square | None:
+        if not (entries := self.families.get(family)):
+            return None
+        first, word = entries[0], word_of(entries[0])
+        alike = sum(word_of(entry) == word for entry in entries)
+        counted = sum(entry.status is not Status.NOT_APPLICABLE for entry in entries)
+        number = f"{alike}/{counted} " if alike < counted else f"{alike} " if counted > 1 else ""
+        kinds = {it.status.value for it in entries} | {"flaky" for it in entries if it.is_flaky}
+        return Square(standing_of(first), number + word, self.anchor(first), frozenset(kinds))
+
+    @cached_property
+    def sections(self) -> tuple[list[Alike], list[Alike], list[Alike]]:
+        """What needs attention, the plain passes, and what did not run and need not have."""
+        groups: dict[object, list[Entry]] = defaultdict(list)
+        for entry in self._entries:
+            seen = entry.sample.observation
+            own = entry.case.check if entry.case.candidate.passes else seen.evidence
+            groups[word_of(entry), entry.reason, seen.summary, own].append(entry)
+        notable: list[Alike] = []
+        passed: list[Alike] = []
+        absent: list[Alike] = []
+        for entry, *others in groups.values():
+            plain = {Standing.GOOD: passed, Standing.ABSENT: absent}.get(
+                standing_of(entry), notable
+            )
+            (notable if entry.status is Status.FIXED else plain).append(self._alike(entry, others))
+        return notable, passed, absent
+
+    def _alike(self, entry: Entry, others: Sequence[Entry]) -> Alike:
+        checks = [it.case.check for it in (entry, *others)]
+        title = name_checks(checks, self.row.scope.cell.checks) if others else checks[0].title
+        leading = [it for it in others if self.families[it.case.check.family][0] is it]
+        return Alike(title, entry, len(checks), tuple(map(self.anchor, leading)))
+
+
+class QualificationView:
+    standing_of, word_of = staticmethod(standing_of), staticmethod(word_of)
+    percent, tally = staticmethod(percent), staticmethod(wording.tally)
+
+    def __init__(self, found: Qualification) -> None:
+        self._found = found
+        checks = list(dict.fromkeys(entry.case.check for entry in found.entries))
+        numbers = {check: number for number, check in enumerate(checks, 1)}
+        self.cells = [CellView(number, row, numbers) for number, row in enumerate(found.rows, 1)]
+        self._members: dict[Check, list[Check]] = defaultdict(list)
+        for check in checks:
+            self._members[check.family].append(check)
+        self.headline, self.warnings = wording.headline(found), wording.warnings(found)
+        self.standing = _STANDINGS.get(found.outcome, Standing.UNSURE)
+
+    @cached_property
+    def grid(self) -> Grid:
+        titles = [(it if own[1:] else own[0]).title for it, own in self._members.items()]
+        rows = [
+            GridRow(cell.row.cell, f"cell-{cell.number}", [*map(cell.square, self._members)])
+            for cell in self.cells
+        ]
+        return Grid(titles, rows, _KINDS)
+
+    def places(self, group: Group) -> list[str]:
+        return wording.places(self._found, group.entries)
+
+    def anchor(self, entry: Entry) -> str:
+        """Of the first in its cell that is like it, since those share an account."""
+        cell = next(cell for cell in self.cells if cell.row.cell == entry.case.cell)
+        first = next((it.entry for it in cell.sections[0] if it.entry is entry), None)
+        return cell.anchor(first) if first else f"cell-{cell.number}"
+
+    @cached_property
+    def gaps(self) -> dict[str, list[str]]:
+        """What stands in the way of a go, other than the groups of failures."""
+        grouped = (Status.NEW_FAILURE, Status.SLOWER)
+        entries = (it for it in self._found.blocking if it.status not in grouped)
+        return wording.by_reason(self._found, entries)
+
+    @cached_property
+    def not_run(self) -> dict[str, list[str]]:
+        """And need not have."""
+        entries = (it for it in self._found.entries if standing_of(it) is Standing.ABSENT)
+        return wording.by_reason(self._found, entries)
