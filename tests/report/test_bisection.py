@@ -28,6 +28,6 @@ def test_the_page_gives_the_answer_offline_and_keeps_users_text_as_text(
         assert (ran.out / link).is_file()
     assert page.locator("script, img").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
-    logs = [link.get_attribute("href") for link in page.get_by_role("link", name="log").all()]
+    logs = [link.get_attribute("href") for link in page.locator("a:text-is('log')").all()]
     assert len(set(logs)) == ran.result["runs"]
     assert all((ran.out / log).is_file() for log in logs)

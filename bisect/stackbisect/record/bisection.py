@@ -1,8 +1,10 @@
 """The journal's events of a bisection."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stackbisect.search.model import Conclusion, Find
+from stackbisect.sources.forge import Forge
 from stackbisect.sources.repository import CommitInfo
 
 
@@ -14,6 +16,32 @@ class BisectionPlanned:
     old: CommitInfo
     new: CommitInfo
     commits_between: int
+
+
+@dataclass(frozen=True)
+class RangeListed:
+    """`commits` go from the old end to the new, parents first. `unpushed` are not on the forge.
+    Both are short IDs with spaces between, as a range may hold a hundred thousand."""
+
+    commits: str
+    has_branches: bool
+    forge: Forge | None = None
+    unpushed: str = ""
+
+    @staticmethod
+    def short(commit: str) -> str:
+        return commit[:12]
+
+    @staticmethod
+    def shorten(commits: Iterable[str]) -> str:
+        return " ".join(map(RangeListed.short, commits))
+
+
+@dataclass(frozen=True)
+class PullRequestsFound:
+    """By the culprit that each brought in."""
+
+    numbers: dict[str, int]
 
 
 @dataclass(frozen=True)

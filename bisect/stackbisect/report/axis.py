@@ -8,8 +8,10 @@ from dataclasses import asdict, dataclass, replace
 from stackbisect.cache import write_atomically
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.environment import AxisPlanned, CompanionsTried, VariantMade
-from stackbisect.report.bisection import Bisection, percent, read_bisection
+from stackbisect.report.bisection import Bisection, read_bisection
 from stackbisect.report.html import write_page
+from stackbisect.report.links import Links
+from stackbisect.report.search_picture import SearchPicture
 from stackbisect.report.variants import variant_builds, variant_trials
 from stackbisect.runtimes.differences import Difference
 from stackbisect.search.model import Conclusion, Outcome
@@ -87,7 +89,8 @@ def read_axis(run: RunDirectory) -> AxisSearch:
 def write_axis_files(run: RunDirectory) -> None:
     search = read_axis(run)
     write_atomically(run.path / "result.json", json.dumps(_result(search), indent=2) + "\n")
-    write_page(run, "axis.html.j2", run=search, percent=percent)
+    picture = SearchPicture(search, [*search.axis.versions] if search.axis else [], is_line=True)
+    write_page(run, "axis.html.j2", len(search.trials), run=search, picture=picture, links=Links())
 
 
 def _result(run: AxisSearch) -> dict[str, object]:
@@ -109,6 +112,7 @@ def _result(run: AxisSearch) -> dict[str, object]:
         "builds": run.build_count,
         "runs": run.run_count,
         "finished": run.conclusion is not None,
+        "headline": run.headline,
         "reason": f"{run.reason} {run.advice}".strip(),
         "axis": axis.package,
         "revision": {"commit": axis.commit, "label": axis.revision},

@@ -23,6 +23,7 @@ from stackbisect.record.events import (
 )
 from stackbisect.report.ending import why_stopped
 from stackbisect.report.explanation import Explanation, read_explanation
+from stackbisect.report.matrix_result import Standing
 from stackbisect.search.model import Conclusion, Find, Outcome
 from stackbisect.sources.repository import CommitInfo
 from stackbisect.wording import count
@@ -51,6 +52,20 @@ class Bisection:
     @property
     def outcome(self) -> Outcome:
         return self.conclusion.outcome if self.conclusion else Outcome.INCONCLUSIVE
+
+    @property
+    def finding(self) -> str:
+        """The outcome, for the top of the page."""
+        if self.conclusion is None:
+            return "unfinished"
+        is_found = self.outcome is Outcome.FOUND
+        return f"{'fix' if self.seeks_fix else 'regression'} found" if is_found else self.outcome
+
+    @property
+    def standing(self) -> Standing:
+        if self.outcome is not Outcome.FOUND:
+            return Standing.UNSURE
+        return Standing.GOOD if self.seeks_fix else Standing.BAD
 
     @property
     def seeks_fix(self) -> bool:

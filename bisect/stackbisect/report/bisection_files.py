@@ -5,17 +5,22 @@ import math
 from dataclasses import asdict
 
 from stackbisect.cache import write_atomically
+from stackbisect.record.bisection import RangeListed
 from stackbisect.record.directory import RunDirectory
-from stackbisect.report.bisection import Bisection, percent, read_bisection
-from stackbisect.report.explanation import Account, Explanation, as_diff
+from stackbisect.report.bisection import Bisection, read_bisection
+from stackbisect.report.explanation import Account, Explanation
 from stackbisect.report.html import write_page
+from stackbisect.report.links import read_links
+from stackbisect.report.search_picture import picture_of
 from stackbisect.search.model import Conclusion, MetricChange, Outcome
 
 
 def write_bisection_files(run: RunDirectory) -> None:
     bisection = read_bisection(run)
     write_atomically(run.path / "result.json", json.dumps(_result(bisection), indent=2) + "\n")
-    write_page(run, "bisection.html.j2", run=bisection, percent=percent, as_diff=as_diff)
+    picture = picture_of(bisection, next(iter(run.journal.read(RangeListed)), None))
+    values = {"run": bisection, "picture": picture, "links": read_links(run.journal)}
+    write_page(run, "bisection.html.j2", len(bisection.trials), **values)
 
 
 def _result(run: Bisection) -> dict[str, object]:
@@ -35,7 +40,9 @@ def _result(run: Bisection) -> dict[str, object]:
         "builds": run.build_count,
         "runs": run.run_count,
         "finished": run.conclusion is not None,
+        "headline": run.headline,
         "reason": run.reason,
+        "subjects": {commit: info.subject for commit, info in run.commits.items()},
         "find": run.plan.find if run.plan else None,
         "source": run.plan.source if run.plan else None,
         "cell": run.environment.cell if run.environment else None,

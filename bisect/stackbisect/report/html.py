@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import re
 import shlex
 from collections.abc import Sequence
 from urllib.parse import quote
@@ -12,17 +11,15 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from stackbisect.cache import write_atomically
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.events import RunStarted
+from stackbisect.report.bisection import percent
+from stackbisect.report.evidence_plots import bandwidth_plot, plot_of
+from stackbisect.report.explanation import as_diff
 from stackbisect.report.room import Room
+from stackbisect.report.visible import visible
 from stackbisect.resources import shipped
 from stackbisect.wording import count, duration
 
 _FILES = ("result.json", "lock.json", "journal.jsonl")
-_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-# Controls, what reorders or hides text, and the stand-ins for bytes that were not UTF-8.
-_UNSEEN = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff"
-    r"\ud800-\udfff]"
-)
 
 
 def write_page(run: RunDirectory, template: str, checks: int = 0, /, **values: object) -> None:
@@ -37,16 +34,20 @@ def write_page(run: RunDirectory, template: str, checks: int = 0, /, **values: o
     )
     script = (templates / "filter.js").read_text(encoding="utf-8")
     environment.filters |= {"duration": duration, "counted": count}
-    environment.filters |= {"href": _href, "command": _command}
+    environment.filters |= {"href": _href, "command": _command, "percent": percent}
     environment.globals |= {
         "started": run.journal.read(RunStarted)[0],
         "room": Room(run.path, checks),
         "files": [name for name in _FILES if (run.path / name).exists()],
+        "as_diff": as_diff,
+        "plot_of": plot_of,
+        "bandwidth_plot": bandwidth_plot,
         "script": script,
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     }
     page = environment.get_template(template).render(**values)
-    write_atomically(run.path / "index.html", _visible(page))
+    # Done to the whole page, so that no template can forget it.
+    write_atomically(run.path / "index.html", visible(page))
 
 
 def _command(arguments: Sequence[str]) -> str:
@@ -56,8 +57,3 @@ def _command(arguments: Sequence[str]) -> str:
 def _href(path: str) -> str:
     """A link into the run directory, which no name can turn into another scheme or host."""
     return quote(path.lstrip("/"), errors="replace")
-
-
-def _visible(page: str) -> str:
-    """Done to the whole page, so that no template can forget it."""
-    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], _COLOURS.sub("", page))

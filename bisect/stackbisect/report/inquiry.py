@@ -17,7 +17,6 @@ from stackbisect.record.environment import (
     SidesListed,
 )
 from stackbisect.record.events import BuildEnded, RunStarted, TrialRan
-from stackbisect.report.bisection import percent
 from stackbisect.report.ending import why_stopped
 from stackbisect.report.html import write_page
 from stackbisect.report.variants import variant_builds, variant_trials
@@ -88,7 +87,7 @@ def read_inquiry(run: RunDirectory) -> Inquiry:
 def write_inquiry_files(run: RunDirectory) -> None:
     inquiry = read_inquiry(run)
     write_atomically(run.path / "result.json", json.dumps(_result(inquiry), indent=2) + "\n")
-    write_page(run, "inquiry.html.j2", run=inquiry, percent=percent)
+    write_page(run, "inquiry.html.j2", len(inquiry.trials), run=inquiry)
 
 
 def _result(run: Inquiry) -> dict[str, object]:

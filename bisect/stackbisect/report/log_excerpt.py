@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stackbisect.redaction import redact
+from stackbisect.report.visible import without_colours
 
 _BEFORE, _AFTER, _END = 8, 24, 8
 _LONGEST_LINE = 240
@@ -123,7 +124,7 @@ def _count_lines(content: mmap.mmap, start: int, stop: int) -> int:
 
 
 def _plain(line: bytes) -> str:
-    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", line.decode(errors="replace")).rstrip("\r")
+    return without_colours(line.decode(errors="replace")).rstrip("\r")
 
 
 def _shown(line: bytes) -> str:

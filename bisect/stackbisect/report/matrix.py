@@ -82,4 +82,5 @@ def _check(entry: Entry) -> dict[str, object]:
         "expected_failure": entry.expected,
         "unexpected": entry.is_unexpected_failure or entry.is_unexpected_pass,
         "log": entry.log,
+        "seconds": round(entry.seconds, 3),
     }

@@ -13,7 +13,7 @@ from stackbisect.record.shards import Sharding, read_sharding
 from stackbisect.report.ending import why_stopped
 from stackbisect.report.matrix_events import Check, ChecksAbandoned, MatrixPlanned, PlannedCell
 
-_Seen = tuple[Observation, str | None]
+_Seen = tuple[Observation, str | None, float]
 _NEVER_REACHED = "the run stopped before this check"
 _UNPLANNED = MatrixPlanned("", "", "", "", "", (), (), ())
 
@@ -59,6 +59,7 @@ class Entry:
     observation: Observation
     log: str | None
     expected: str | None
+    seconds: float = 0
 
     @property
     def verdict(self) -> Verdict:
@@ -146,9 +147,10 @@ def read_result(journal: Journal) -> MatrixResult:
     trials = journal.read(TrialRan)
     seen: dict[str, dict[Check, _Seen]] = defaultdict(dict)
     for event in journal.read(ChecksAbandoned):
-        seen[event.cell] |= dict.fromkeys(event.checks, (event.observation, event.log))
+        seen[event.cell] |= dict.fromkeys(event.checks, (event.observation, event.log, 0))
     for trial in trials:
-        seen[trial.cell][Check(trial.probe, trial.device)] = (trial.observation, trial.log)
+        check = Check(trial.probe, trial.device)
+        seen[trial.cell][check] = (trial.observation, trial.log, trial.seconds)
     environments = {ready.cell: ready for ready in journal.read(EnvironmentReady)}
     builds: dict[str, tuple[BuildEnded, ...]] = defaultdict(tuple)
     for build in journal.read(BuildEnded):
@@ -168,9 +170,9 @@ def read_result(journal: Journal) -> MatrixResult:
 
 
 def _entries(cell: PlannedCell, seen: Mapping[Check, _Seen], why_not: str) -> dict[Check, Entry]:
-    unseen = (Observation(Verdict.NOT_RUN, why_not), None)
+    unseen = (Observation(Verdict.NOT_RUN, why_not), None, 0)
     found = {check: seen.get(check, unseen) for check in cell.checks}
-    verdicts = {check: observation.verdict for check, (observation, _) in found.items()}
+    verdicts = {check: observation.verdict for check, (observation, *_) in found.items()}
     expected: dict[Check, str] = {}
     for expectation in cell.expectations:
         failed = [check for check in expectation.checks if verdicts[check].is_failure]
@@ -178,4 +180,7 @@ def _entries(cell: PlannedCell, seen: Mapping[Check, _Seen], why_not: str) -> di
         foreseen = [check for check in failed if verdicts[check] in expectation.verdicts]
         for check in foreseen if failed else passed:
             expected.setdefault(check, expectation.reason)
-    return {check: Entry(check, *found[check], expected.get(check)) for check in cell.checks}
+    return {
+        check: Entry(check, observation, log, expected.get(check), seconds)
+        for check, (observation, log, seconds) in found.items()
+    }

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from stackbisect.observation import Verdict
+from stackbisect.observation import Observation, Verdict
+from stackbisect.report.evidence_plots import bandwidth_plot
 from stackbisect.report.grid import Grid, GridRow, Square
 from stackbisect.report.matrix_events import Check
 from stackbisect.report.matrix_names import name_checks
@@ -155,12 +156,22 @@ class MatrixView:
 
     @cached_property
     def grid(self) -> Grid:
-        families = self.families_by_standing if self.is_wide else self.families
         rows = [
-            GridRow(cell.id, f"cell-{cell.number}", [*map(cell.square, families)])
+            GridRow(cell.id, f"cell-{cell.number}", [*map(cell.square, self.families)])
             for cell in self.cells
         ]
-        return Grid([*map(self.title, families)], rows, _KINDS)
+        return Grid([*map(self.title, self.families)], rows, _KINDS)
+
+    @property
+    def timed(self) -> list[tuple[str, str, Observation]]:
+        """The checks with bandwidth curves, the slow ones first: anchor, name and observation."""
+        found = [
+            (entry.standing, cell.anchor(check), f"{check.title} in {cell.id}", entry.observation)
+            for cell in self.cells
+            for check, entry in cell.row.entries.items()
+            if bandwidth_plot(entry.observation)
+        ]
+        return [it[1:] for it in sorted(found, key=lambda it: it[0])]
 
     @property
     def fixups(self) -> dict[str, str]:

@@ -25,4 +25,4 @@ def write_probe_files(run: RunDirectory) -> None:
         "stack": result.stack,
     }
     write_atomically(run.path / "result.json", json.dumps(document, indent=1) + "\n")
-    write_page(run, "probe.html.j2", result=result)
+    write_page(run, "probe.html.j2", len(checks), result=result)

@@ -1,7 +1,7 @@
 """What the probes found on an installed stack: from a journal, or from a saved result."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,9 @@ from stackbisect.probes.suite_run import observations_in
 from stackbisect.record.journal import Journal
 from stackbisect.record.probed import CheckRan, ChecksPlanned, StackDescribed
 from stackbisect.report.ending import why_stopped
+from stackbisect.report.evidence_plots import bandwidth_plot
 from stackbisect.report.matrix_result import Outcome
+from stackbisect.wording import count
 
 _LARGEST_FILE = 200 << 20
 _STACK = TypeAdapter(dict[str, dict[str, str]])
@@ -41,6 +43,37 @@ class ProbeResult:
         verdicts = Counter(check.observation.verdict for check in self.checks).most_common()
         words = (f"{number} {verdict.replace('-', ' ')}" for verdict, number in verdicts)
         return ", ".join(words) or "no checks"
+
+    @property
+    def headline(self) -> str:
+        verdicts = [check.observation.verdict for check in self.checks]
+        ran = count(len(verdicts) - verdicts.count(Verdict.NOT_RUN), "check")
+        failed = sum(verdict.is_failure for verdict in verdicts)
+        return {
+            Outcome.PASSED: f"{self.subject} passes the {ran} that ran",
+            Outcome.FAILED: f"{self.subject} fails {failed} of the {ran} that ran",
+            Outcome.INFRASTRUCTURE: f"The machine failed while checking {self.subject}",
+            Outcome.NOTHING_RAN: f"No check could run on {self.subject}",
+            Outcome.STOPPED: "The probes did not finish",
+        }[self.outcome]
+
+    @property
+    def not_run(self) -> dict[str, list[str]]:
+        """Each reason once, with its checks."""
+        names: dict[str, list[str]] = defaultdict(list)
+        for check in self.checks:
+            if check.observation.verdict is Verdict.NOT_RUN:
+                names[check.observation.summary].append(check.probe)
+        return {reason: [", ".join(probes)] for reason, probes in names.items()}
+
+    @property
+    def timed(self) -> list[tuple[str, str, Observation]]:
+        """The passes with bandwidth curves: anchor, name and observation. A failure's are open."""
+        return [
+            (f"check-{index}", check.probe, check.observation)
+            for index, check in enumerate(self.checks)
+            if check.observation.verdict is Verdict.PASS and bandwidth_plot(check.observation)
+        ]
 
     @property
     def failures_first(self) -> list[CheckRan]:

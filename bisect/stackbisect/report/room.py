@@ -1,50 +1,54 @@
 """Keeps a page small enough to forward, however much went wrong.
 
 Every check gets its verdict, its summary and a link to its log. Tables, plots, commands and
-excerpts of logs go in while there is room, and some is kept for the first failure of each kind.
+excerpts of logs go in while there is room. The first failure of each kind, the other failures and
+all the rest have a share each, so that what comes first on the page cannot crowd them out.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 
 from markupsafe import Markup, escape
 
 from stackbisect.report.log_excerpt import Excerpt, read_excerpt
+from stackbisect.report.visible import visible
 
 _PAGE_BYTES = 9_000_000
 _BYTES_A_CHECK = 420
-_LEAST, _MOST = 400_000, 3_000_000
-_KEPT_FOR_NEW_KINDS = 0.4
-_LOG_BYTES_FOR_ONE = 64  # Searching a log takes time, so it takes room too.
+_LEAST, _MOST = 400_000, 4_000_000
+_SHARES = {"first of a kind": 0.35, "failure": 0.3, "rest": 0.25, "summary": 0.1}
+_LOG_BYTES_FOR_ONE, _DEAREST_LOG = 64, 100_000  # Searching a log takes time, so it takes room.
 _LONG_SUMMARY, _SHORT_SUMMARY = 2000, 110
 
 
 class Room:
     def __init__(self, run: Path, checks: int) -> None:
         self._run = run.resolve()
-        self._left = min(max(_PAGE_BYTES - checks * _BYTES_A_CHECK, _LEAST), _MOST)
-        self._kept = self._left * _KEPT_FOR_NEW_KINDS
+        whole = min(max(_PAGE_BYTES - checks * _BYTES_A_CHECK, _LEAST), _MOST)
+        self._left = {name: whole * share for name, share in _SHARES.items()}
         self._kinds: set[str] = set()
         self._anchors: dict[str, str] = {}
+        self._searched = 0
         self.ran_out = False
 
-    def has_space(self, kind: str = "") -> bool:
-        """`kind` is a failure's signature."""
-        is_new = bool(kind) and kind not in self._kinds
+    def within(self, kind: str = "", *, caller: Callable[[], Markup]) -> Markup:
+        """The body of a `call` block, or nothing. `kind` is a failure's signature."""
+        shares = ["first of a kind"] * (kind not in self._kinds) + ["failure"] if kind else ["rest"]
         self._kinds.add(kind)
-        fits = self._left > (0 if is_new else self._kept)
-        self.ran_out |= not fits
-        return fits
-
-    def spend(self, markup: Markup) -> Markup:
-        self._left -= len(markup.encode(errors="replace"))
+        share = next((it for it in shares if self._left[it] > 0), None)
+        if share is None:
+            self.ran_out = True
+            return Markup()
+        searched, markup = self._searched, caller()
+        self._left[share] -= _size(markup) + self._searched - searched
         return markup
 
     def brief(self, text: str) -> str:
         """A summary, cut short once the room is used up."""
         if (size := _size(text)) <= _SHORT_SUMMARY:
             return text
-        most = _LONG_SUMMARY if self._left > self._kept else _SHORT_SUMMARY
-        self._left -= min(size, most) - _SHORT_SUMMARY
+        most = _LONG_SUMMARY if self._left["summary"] > 0 else _SHORT_SUMMARY
+        self._left["summary"] -= min(size, most) - _SHORT_SUMMARY
         if size <= most:
             return text
         text = text[:most]
@@ -65,12 +69,12 @@ class Room:
             found = read_excerpt(file, failed)
         except (OSError, ValueError, RuntimeError):
             return None
-        self._left -= min(found.size // _LOG_BYTES_FOR_ONE, _LEAST // 4)
-        self._anchors[log] = f"log-{len(self._anchors) + 1}"
+        self._searched += min(found.size // _LOG_BYTES_FOR_ONE, _DEAREST_LOG)
+        if found.lines and (failed or not found.is_cut):  # A failure needs the cut at its error.
+            self._anchors[log] = f"log-{len(self._anchors) + 1}"
         return found
 
 
 def _size(text: str) -> int:
-    """On the page, where a character that cannot be seen is spelt out."""
-    shown = text if text.isprintable() else ascii(text)
-    return len(escape(shown).encode())
+    """On the page."""
+    return len(visible(escape(text)).encode())
