@@ -17,6 +17,7 @@ COMMANDS = [
     "triage",
     "compare",
     "matrix",
+    "qualify",
     "probe",
     "report",
     "resume",

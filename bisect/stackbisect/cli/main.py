@@ -21,6 +21,7 @@ COMMANDS = {
     "triage": "find out why a run that was green has turned red",
     "compare": "list what differs between two cells, images or hosts, and what of it matters",
     "matrix": "build one revision in each cell of a matrix, and run the probes",
+    "qualify": "say whether a release is a go, against a baseline over a matrix",
     "probe": "run the probes on a stack that is already installed",
     "report": "render a run again, merge shards, or judge a saved result",
     "resume": "go on with a run that was interrupted or killed",

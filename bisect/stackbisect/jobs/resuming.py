@@ -10,6 +10,7 @@ from pathlib import Path
 from stackbisect import __version__
 from stackbisect.errors import UsageError
 from stackbisect.host import Host
+from stackbisect.record.arguments import without
 from stackbisect.record.directory import holds_run, saved_run
 from stackbisect.record.events import RunFinished, RunStarted
 from stackbisect.redaction import redact
@@ -87,13 +88,7 @@ def why_not_resume(started: RunStarted, host: Host) -> str | None:
 
 def _plain(command: Sequence[str]) -> list[str]:
     """Without the flags that say only where the result goes."""
-    arguments = [redact(it) for it in command]
-    after_out = {position + 1 for position, it in enumerate(arguments) if it == "--out"}
-    return [
-        argument
-        for position, argument in enumerate(arguments)
-        if position not in after_out and argument.partition("=")[0] not in ("--out", "--json")
-    ]
+    return [redact(it) for it in without(command, ["--out"], ["--json"])]
 
 
 def _hardware(host: Host) -> str:
