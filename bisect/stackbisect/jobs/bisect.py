@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stackbisect.config.cell import Cell
 from stackbisect.jobs.bisect_ends import Ends, check_ends, raise_if_machine_failed
+from stackbisect.jobs.bisect_links import find_pull_requests, list_range
 from stackbisect.jobs.bisect_loop import SearchLoop
 from stackbisect.jobs.bisect_patches import allow_for_patches
 from stackbisect.jobs.bisect_reading import Patterns
@@ -69,6 +70,7 @@ def _record(
     searched = [trial for trial in run.journal.read(TrialRan) if trial.probe == ends.probe.name]
     raise_if_machine_failed(searched, [history.old, history.new])
     named = tuple(map(setup.source.mirror.describe, _named_commits(conclusion)))
+    run.journal.append(find_pull_requests(setup.source, history, conclusion.culprits))
     run.journal.append(BisectionConcluded(conclusion, named))
     return conclusion
 
@@ -82,6 +84,7 @@ def _announce(setup: Setup, request: Request, run: RunDirectory) -> None:
             setup.project.name, source.description, request.options.find, old, new, size
         )
     )
+    run.journal.append(list_range(source, history))
     setup.progress.say(f"source: {source.description}")
     setup.progress.say(f"range: {old.label} to {new.label}, {count(size, 'revision')}")
 
