@@ -19,10 +19,30 @@ REMEDY = (
     "Check the network. Behind a proxy or a mirror, set HTTPS_PROXY, PIP_INDEX_URL, "
     "STACKBISECT_CONDA_CHANNEL and SSL_CERT_FILE as needed."
 )
+OFFLINE_VARIABLE = "STACKBISECT_OFFLINE"
+
+
+class OfflineError(InfraError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            redact(f"The cache lacks {what}, and --offline fetches nothing."),
+            "On a machine with a network and this cache, run `stackbisect cache fetch` with this "
+            "run's revisions and its flags for the project, the cells and the runtime.",
+        )
 
 
 class _DamagedDownloadError(requests.RequestException):
     pass
+
+
+def is_offline() -> bool:
+    return os.environ.get(OFFLINE_VARIABLE, "").lower() not in ("", "0", "false", "no")
+
+
+def require_online(what: str) -> None:
+    """Comes before every use of the network. `what` completes "The cache lacks ..."."""
+    if is_offline():
+        raise OfflineError(what)
 
 
 def proxy_variables() -> dict[str, str]:
@@ -49,6 +69,7 @@ def conda_channel() -> str:
 
 def fetch(url: str, *, accept: str = "*/*", sha256: str | None = None) -> requests.Response:
     """Download into memory, again if the connection breaks or the hash differs."""
+    require_online(url)
     try:
         return _get(url, accept, sha256)
     except requests.RequestException as error:
@@ -62,12 +83,15 @@ def _is_transient(error: BaseException) -> bool:
     return isinstance(error, requests.RequestException) and not isinstance(error, lasting)
 
 
-@retry(
+again_if_transient = retry(
     retry=retry_if_exception(_is_transient),
     stop=stop_after_attempt(3),
     wait=wait_exponential(multiplier=0.5),
     reraise=True,
 )
+
+
+@again_if_transient
 def _get(url: str, accept: str, sha256: str | None) -> requests.Response:
     bundle = ca_bundle()
     response = requests.get(

@@ -6,7 +6,7 @@ from collections import namedtuple
 import pytest
 
 from stackbisect.host import Host
-from stackbisect.jobs.doctor import Health, check_disk, check_gpus
+from stackbisect.jobs.doctor_checks import Health, check_disk, check_gpus
 from tests.commands import stackbisect
 from tests.repositories import Repo
 from tests.runtimes.docker.stand_ins import PASSWORD, private_mirror

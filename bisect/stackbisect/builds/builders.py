@@ -1,16 +1,19 @@
 """Builds revisions: into the cache by a project's recipe, or in place by the user's command."""
 
-import json
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
+from stackbisect.builds import cpu
 from stackbisect.builds.commands import note_commands
 from stackbisect.builds.compiler import Compiler, judge_build
+from stackbisect.builds.entries import COMMANDS, OUTPUT, Made, read_made, write_made
+from stackbisect.builds.exchange import Exchange
 from stackbisect.builds.fixups import apply_changes
+from stackbisect.builds.shipping import Shipment
+from stackbisect.builds.wheel import install_wheel, wheel_in
 from stackbisect.cache import (
     cache_directory,
     content_key,
@@ -24,15 +27,18 @@ from stackbisect.observation import Observation
 from stackbisect.record.events import AppliedFixup
 from stackbisect.sources.patches import Patch
 from stackbisect.sources.source import Source
+from stackbisect.stores.choice import current_store
 
-_FIXUPS = TypeAdapter(tuple[AppliedFixup, ...])
-_COMMANDS = "commands.json"
 OnPercent = Callable[[int], None]
 
 
 @dataclass(frozen=True)
 class Build:
-    """`output` is what a failed build printed. `commands` called a compiler or linker."""
+    """`output` is what a failed build printed. `commands` called a compiler or linker.
+
+    `cpu_features` are those of the CPU that it was compiled for. The loader must be given
+    `libraries`. `notes` tell of the store.
+    """
 
     directory: Path
     compiled: bool
@@ -41,6 +47,9 @@ class Build:
     failure: Observation | None = None
     output: str = ""
     commands: tuple[str, ...] = ()
+    cpu_features: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 class _BuildFailedError(Exception):
@@ -49,51 +58,76 @@ class _BuildFailedError(Exception):
 
 @dataclass(frozen=True)
 class CachedBuilder:
-    """A failure is never cached: its cause may have been the machine."""
+    """A failure is never cached: its cause may have been the machine.
+
+    `below` has the builds that this one may be compiled against, by their `key`.
+    """
 
     source: Source
     compiler: Compiler
     host: Host
     patches: tuple[Patch, ...] = ()
+    below: Mapping[str, Path] = field(default_factory=dict)
 
     def is_built(self, commit: str) -> bool:
-        return is_complete(self._entry(commit))
+        return any(map(is_complete, self._entries(commit).values()))
+
+    def key(self, commit: str) -> str:
+        """The same on every machine."""
+        return self._shipment(commit).key
 
     def build(self, commit: str, log: Path, on_percent: OnPercent) -> Build:
-        made: list[Build] = []
+        entries, store = self._entries(commit), current_store()
+        exchange = Exchange(store, self._shipment(commit)) if store else None
+        flags = next((it for it, entry in entries.items() if is_complete(entry)), None)
+        if flags is None and exchange:
+            flags = exchange.take(entries)
+        flags = self.host.cpu_features if flags is None else flags
+        build = self._fill(entries[flags], commit, log, on_percent)
+        if exchange and not build.failure:
+            exchange.give(flags, entries[flags])
+        return replace(build, cpu_features=flags, notes=tuple(exchange.notes if exchange else ()))
+
+    def _fill(self, entry: Path, commit: str, log: Path, on_percent: OnPercent) -> Build:
+        compiled: list[Build] = []
 
         def fill(entry: Path) -> None:
             with work_directory() as work:
-                build = _build(self, commit, work / "source", entry / "output", log, on_percent)
-            made.append(build)
+                build = _build(self, commit, work / "source", entry / OUTPUT, log, on_percent)
+            compiled.append(build)
             if build.failure:
                 raise _BuildFailedError
-            (entry / "fixups.json").write_bytes(_FIXUPS.dump_json(build.fixups))
-            (entry / _COMMANDS).write_text(json.dumps(build.commands))
+            write_made(entry, Made(build.fixups, build.commands))
 
-        try:
-            entry = fill_once(self._entry(commit), fill)
-        except _BuildFailedError:
-            return made[0]
-        fixups = _FIXUPS.validate_json((entry / "fixups.json").read_bytes())
-        commands = tuple(json.loads((entry / _COMMANDS).read_text()))
-        cached = Build(entry / "output", compiled=False, fixups=fixups, commands=commands)
-        return made[0] if made else cached
+        with suppress(_BuildFailedError):
+            fill_once(entry, fill)
+        if compiled:
+            return compiled[0]
+        made = read_made(entry)
+        cached = Build(entry / OUTPUT, compiled=False, fixups=made.fixups, commands=made.commands)
+        return replace(cached, libraries=made.libraries)
 
-    def _entry(self, commit: str) -> Path:
+    def _entries(self, commit: str) -> dict[cpu.Flags, Path]:
+        """For each CPU whose builds run here, this host's first."""
+        tree, lacking = self._files(commit)
+        made_by = (self.compiler.environment.contents.key, self.compiler.recipe.identity)
+        builds = cache_directory("builds")
+        # An entry from before its commands were kept cannot serve.
+        return {
+            flags: builds / content_key(tree, *made_by, flags, lacking, COMMANDS)
+            for flags in cpu.within(self.host.cpu_features)
+        }
+
+    def _shipment(self, commit: str) -> Shipment:
+        return Shipment(self.compiler, self._files(commit), self.below)
+
+    def _files(self, commit: str) -> tuple[str, list[str]]:
         lacking = [
             patch.diff
             for patch in self.patches
             if not (patch.commit and self.source.mirror.is_ancestor(patch.commit, commit))
         ]
-        return cache_directory("builds") / content_key(
-            self.source.tree(commit),
-            self.compiler.environment.contents.key,
-            self.compiler.recipe.identity,
-            self.host.cpu_features,
-            lacking,
-            _COMMANDS,  # An entry from before they were kept cannot serve.
-        )
+        return self.source.tree(commit), lacking
 
 
 @dataclass(frozen=True)
@@ -128,6 +162,10 @@ def _build(
 ) -> Build:
     started = time.monotonic()
     builder.source.check_out(commit, checkout)
+    if wheel := wheel_in(checkout):
+        output.mkdir(exist_ok=True)
+        unfit = install_wheel(wheel, output, builder.compiler.environment.contents)
+        return Build(output, False, time.monotonic() - started, failure=unfit)
     fixups = apply_changes(checkout, builder.compiler.recipe.fixups, builder.patches)
     if not builder.compiler.recipe.command:
         return Build(output, False, time.monotonic() - started, fixups)

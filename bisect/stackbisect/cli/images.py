@@ -62,13 +62,22 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     if args.action == "list":
         _print_list(terminal, found, requests)
     else:
-        prune(daemon, [] if args.leftovers else found, terminal, args.dry_run)
+        prune(
+            daemon,
+            [] if args.leftovers else found,
+            terminal,
+            args.dry_run,
+            not (narrowed or args.leftovers),
+        )
     return ExitCode.OK
 
 
 def _check_flags(args: argparse.Namespace) -> None:
     if args.runtime not in (None, "auto", "docker"):
-        raise UsageError(f"The {args.runtime} runtime has no images.", "Leave out --runtime.")
+        has = (
+            "runs the images that Docker makes" if args.runtime == "apptainer" else "has no images"
+        )
+        raise UsageError(f"The {args.runtime} runtime {has}.", "Leave out --runtime.")
     if args.action in ("push", "pull"):
         names.checked_repository(args.registry)
     if args.action in ("list", "prune") and args.lock:

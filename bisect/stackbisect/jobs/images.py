@@ -7,7 +7,7 @@ from pathlib import Path
 from stackbisect.cache import remove_tree
 from stackbisect.config.cell import Cell
 from stackbisect.config.project import Project
-from stackbisect.errors import ExitCode, StackbisectError, UsageError
+from stackbisect.errors import ExitCode, InfraError, StackbisectError, UsageError
 from stackbisect.host import detect_host
 from stackbisect.jobs.errand import passing_run
 from stackbisect.jobs.images_revision import RevisionImages
@@ -19,6 +19,7 @@ from stackbisect.runtimes.docker import names, registry
 from stackbisect.runtimes.docker.context import write_context
 from stackbisect.runtimes.docker.runtime import DockerRuntime
 from stackbisect.runtimes.lock import Lock
+from stackbisect.stores.choice import current_store
 
 _RENDERED = ".stackbisect"  # Marks a directory that may be rendered over.
 
@@ -58,6 +59,8 @@ class Images:
                         raise
                     self.progress.say(f"{cell.id}: failed: {error}")
                     failed[cell.id] = error.exit_code
+            if (store := current_store()) and store.refused and not failed:
+                raise InfraError(store.refused[0], "The images are here; run the command again.")
             if failed:
                 raise SomeCellsFailedError(failed, len(cells))
 

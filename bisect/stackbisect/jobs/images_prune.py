@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from stackbisect.cache import locked
 from stackbisect.progress import Progress
-from stackbisect.runtimes.docker import inventory, ownership
+from stackbisect.runtimes.docker import copies, inventory, ownership
 from stackbisect.runtimes.docker.daemon import Daemon
 from stackbisect.runtimes.docker.inventory import Image
 from stackbisect.runtimes.docker.names import is_content_tag
@@ -19,8 +19,17 @@ def find_images(daemon: Daemon, requests: Collection[str] | None) -> list[Image]
     return [it for it in images if it.environment in named or named.intersection(it.names)]
 
 
-def prune(daemon: Daemon, images: Sequence[Image], progress: Progress, dry_run: bool) -> None:
-    """Removes `images`, the containers of killed runs, and the layers of failed builds."""
+def prune(
+    daemon: Daemon,
+    images: Sequence[Image],
+    progress: Progress,
+    dry_run: bool,
+    with_volumes: bool = False,
+) -> None:
+    """Removes `images`, the containers of killed runs, and the layers of failed builds.
+
+    Volumes hold the copies and the compiler cache of a remote daemon.
+    """
     verb = "would remove" if dry_run else "removed"
     with locked(inventory.build_lock()):  # A build under way looks like one that failed.
         containers = ownership.orphans(daemon)
@@ -35,5 +44,11 @@ def prune(daemon: Daemon, images: Sequence[Image], progress: Progress, dry_run: 
             why_kept = None if dry_run else inventory.remove_image(daemon, name)
             what = f"the unfinished image {name}" if name in unfinished else name
             progress.say(f"kept {what}: {why_kept}" if why_kept else f"{verb} {what}")
-    if not (containers or unfinished or names):
+        volumes = copies.own_volumes(daemon) if with_volumes else []
+        if volumes and not dry_run:
+            copies.remove_volumes(daemon)
+            volumes = [it for it in volumes if it not in copies.own_volumes(daemon)]
+        for name in volumes:
+            progress.say(f"{verb} the volume {name}")
+    if not (containers or unfinished or names or volumes):
         progress.say("nothing to remove")

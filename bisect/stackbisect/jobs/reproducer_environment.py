@@ -64,7 +64,7 @@ def _image(setup: Setup, side: Side, directory: Path, log: Path) -> Place:
 
     at_hand = (it for it in setup.runtimes if isinstance(it, DockerRuntime))
     docker = next(at_hand, None) or DockerRuntime(RuntimeOptions())
-    if side.lock.runtime == DockerRuntime.name:
+    if side.lock.base_image:  # Docker's own image, or the same under Apptainer.
         cell = side.cell
         planned = docker.context(cell, log, side.lock)
     else:  # The conda runtime brings compilers and CUDA, whichever base the cell names.

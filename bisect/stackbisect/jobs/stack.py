@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stackbisect.builds.builders import Build, Builder, CachedBuilder, InPlaceBuilder
 from stackbisect.builds.compiler import Compiler
+from stackbisect.builds.cpu import Likeness
 from stackbisect.builds.recipe import plan_recipe
 from stackbisect.config.cell import Cell, NcclSource
 from stackbisect.config.conditions import planned_facts
@@ -28,10 +29,12 @@ from stackbisect.wording import duration
 
 @dataclass(frozen=True)
 class Installed:
-    """A project's build, as a layer of the stack."""
+    """A project's build, as a layer of the stack. `key` is the same on every machine."""
 
     project: Project
     directory: Path
+    libraries: tuple[str, ...] = ()
+    key: str = ""
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class Stack:
         self._setup, self._run = setup, run
         self.cell = cell_with_packages(setup.project, cell)
         self.fixed: tuple[Installed, ...] = ()
+        self._likeness = Likeness()
         lock = setup.locks.get(cell.id)
         check_lock(cell, lock)
         nccl = self._find_nccl_source(lock)
@@ -111,7 +115,7 @@ class Stack:
         setup = self._setup
         compiler = self._compiler(setup.project, setup.builds_at_once)
         if setup.build_command is None and setup.project.build:
-            return CachedBuilder(setup.source, compiler, setup.host, setup.patches)
+            return CachedBuilder(setup.source, compiler, setup.host, setup.patches, self._below())
         recipe = replace(compiler.recipe, command=setup.build_command or "")
         return InPlaceBuilder(setup.source, replace(compiler, recipe=recipe), work, setup.patches)
 
@@ -125,6 +129,11 @@ class Stack:
                 build = builder.build(commit, log, on_percent)
         except InfraError as error:
             build = Build(Path(), False, failure=Observation(Verdict.INFRA, str(error)))
+        for note in build.notes:
+            self._setup.progress.say(f"{title}: {note}")
+        unlike = (project.name, build.cpu_features, build.commands)
+        if not build.failure and (objection := self._likeness.objection(*unlike)):
+            build = replace(build, failure=Observation(Verdict.INFRA, objection))
         if build.compiled and not build.failure:
             self._setup.progress.say(f"built {title} in {duration(build.seconds)}")
         kept = self._run.relative(log) if log.exists() else None
@@ -136,7 +145,7 @@ class Stack:
         return build, log
 
     def expose(self, build: Build) -> Exposure:
-        layers = (*self.fixed, Installed(self._setup.project, build.directory))
+        layers = (*self.fixed, Installed(self._setup.project, build.directory, build.libraries))
         contents = self.environment.contents
         variables = dict(self.cell.env)
 
@@ -146,6 +155,8 @@ class Stack:
 
         nccl_library = contents.nccl_library if self.cell.cuda else None
         for layer in layers:
+            for directory in reversed(layer.libraries):
+                prepend("LD_LIBRARY_PATH", directory)
             for name, relative in layer.project.run.prepend.items():
                 prepend(name, layer.directory / relative)
             if layer.project.run.nccl_library:
@@ -173,11 +184,16 @@ class Stack:
         return source, commit
 
     def _fix(self, project: Project, source: Source, commit: str) -> None:
-        builder = CachedBuilder(source, self._compiler(project), self._setup.host)
+        builder = CachedBuilder(
+            source, self._compiler(project), self._setup.host, (), self._below()
+        )
         build, log = self.build(builder, project, commit)
         if build.failure:
             raise FixedPartError(project.name, build.failure, log)
-        self.fixed += (Installed(project, build.directory),)
+        self.fixed += (Installed(project, build.directory, build.libraries, builder.key(commit)),)
+
+    def _below(self) -> dict[str, Path]:
+        return {part.key: part.directory for part in self.fixed}
 
     def _compiler(self, project: Project, builds_at_once: int = 1) -> Compiler:
         homes = [str(part.directory) for part in self.fixed if part.project.run.nccl_library]

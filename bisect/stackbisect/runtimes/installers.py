@@ -97,6 +97,7 @@ def install_pip(pins: Sequence[str], python: Path, log: Path) -> None:
 
 
 def _rattler(request: Mapping[str, object], log: Path) -> Any:
+    network.require_online("this environment's packages from conda-forge")
     with tempfile.TemporaryDirectory() as scratch:
         request_file, answer_file = Path(scratch, "request.json"), Path(scratch, "answer.json")
         here = {"cache": str(cache_directory("conda")), "platform": conda_platform()}
@@ -115,6 +116,7 @@ def _rattler(request: Mapping[str, object], log: Path) -> Any:
 
 
 def _uv(arguments: Sequence[str], log: Path) -> None:
+    network.require_online("this environment's packages from PyPI")
     env = {
         "UV_CACHE_DIR": str(cache_directory("uv")),
         "UV_DEFAULT_INDEX": network.package_index(),

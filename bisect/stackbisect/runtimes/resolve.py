@@ -9,11 +9,14 @@ from pathlib import Path
 from packaging.version import Version
 from pydantic import ValidationError
 
+from stackbisect import network
 from stackbisect.cache import cache_directory, content_key, locked, write_atomically
 from stackbisect.config.cell import Cell
 from stackbisect.runtimes import installers
 from stackbisect.runtimes.lock import LOCK, CondaPackage, Lock
 from stackbisect.runtimes.specs import conda_specs, pip_specs
+from stackbisect.stores.choice import current_store
+from stackbisect.stores.locks import read_lock, write_lock
 
 _NEWEST_GLIBC = "2.28"  # All that current wheels ask for; more would only make locks less portable.
 
@@ -47,23 +50,39 @@ def name_of(wanted: Wanted) -> str:
 
 def resolved_before(wanted: Wanted) -> Lock | None:
     try:
-        return LOCK.validate_json(_entry(wanted).read_bytes())
-    except (OSError, ValidationError):
+        return _parsed(_entry(wanted).read_bytes())
+    except OSError:
         return None
 
 
 def resolve(wanted: Wanted, log: Path) -> Lock:
-    entry = _entry(wanted)
+    """The store's answer outranks the cache's, since the store's builds were made with it."""
+    entry, store = _entry(wanted), current_store()
     with locked(entry):
-        if lock := resolved_before(wanted):
-            return lock
-        conda = installers.solve_conda(wanted.conda, wanted.glibc, log)
-        pins: tuple[str, ...] = ()
-        if wanted.pip:
-            pins = tuple(installers.solve_pip(wanted.pip, *pip_target(conda, wanted.glibc), log))
-        lock = Lock("conda", conda, pins)
-        write_atomically(entry, LOCK.dump_json(lock).decode())
+        known = resolved_before(wanted)
+        shared = _parsed(read_lock(store, entry.stem)) if store else None
+        # When offline, only the packages of the cache's own answer are to be had.
+        lock = (known if network.is_offline() else None) or shared or known or _solve(wanted, log)
+        if lock != known:
+            write_atomically(entry, LOCK.dump_json(lock).decode())
+        if store and not shared:
+            write_lock(store, entry.stem, LOCK.dump_json(lock))
     return lock
+
+
+def _solve(wanted: Wanted, log: Path) -> Lock:
+    conda = installers.solve_conda(wanted.conda, wanted.glibc, log)
+    pins: tuple[str, ...] = ()
+    if wanted.pip:
+        pins = tuple(installers.solve_pip(wanted.pip, *pip_target(conda, wanted.glibc), log))
+    return Lock("conda", conda, pins)
+
+
+def _parsed(text: bytes) -> Lock | None:
+    try:
+        return LOCK.validate_json(text)
+    except ValidationError:
+        return None
 
 
 def pip_target(conda: Mapping[str, Sequence[CondaPackage]], glibc: str) -> tuple[str, str]:

@@ -18,8 +18,15 @@ def _docker(options: RuntimeOptions) -> Runtime:
     return DockerRuntime(options)
 
 
+def _apptainer(options: RuntimeOptions) -> Runtime:
+    from stackbisect.runtimes.apptainer.runtime import ApptainerRuntime
+
+    return ApptainerRuntime(options)
+
+
 RUNTIMES: dict[str, Callable[[RuntimeOptions], Runtime]] = {
     "docker": _docker,
+    "apptainer": _apptainer,
     "conda": lambda _: CondaRuntime(),
     "host": lambda _: HostRuntime(),
 }
@@ -55,7 +62,8 @@ def choose_runtime(candidates: tuple[Runtime, ...], cell: Cell) -> RuntimeChoice
         if reason is None:
             return RuntimeChoice(runtime, "; ".join(reasons))
         reasons.append(f"{runtime.name}: {reason.rstrip('.')}")
-    error = DockerUnusableError if candidates[0].name == "docker" else NoRuntimeError
+    in_containers = candidates[0].name in ("docker", "apptainer")
+    error = DockerUnusableError if in_containers else NoRuntimeError
     raise error(
         f"The cell {cell.id} cannot be made here ({'; '.join(reasons)}).",
         "Choose another --runtime or --cell; `stackbisect doctor` checks this machine.",

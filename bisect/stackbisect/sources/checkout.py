@@ -11,7 +11,15 @@ from pathlib import Path
 from stackbisect import network
 from stackbisect.errors import InfraError
 from stackbisect.redaction import redact
-from stackbisect.sources.mirror import ALL_BRANCHES, ALL_TAGS, fetch, open_mirror, pinned, reach
+from stackbisect.sources.mirror import (
+    ALL_BRANCHES,
+    ALL_TAGS,
+    fetch,
+    is_out_of_reach,
+    open_mirror,
+    pinned,
+    reach,
+)
 from stackbisect.sources.repository import Repository
 
 _NEVER_PUSHED = "Push that commit there, or give --repo a clone whose submodule has it."
@@ -35,6 +43,20 @@ def check_out(
         their_copy = _their_copy(local, submodule)
         inner = _mirror_with(submodule, their_copy)
         check_out(inner, submodule.commit, destination / submodule.path, submodule.url, their_copy)
+
+
+def fetch_submodules(
+    mirror: Repository, commit: str, base_url: str, local: Path | None
+) -> Iterator[InfraError]:
+    """Bring in all that `check_out` would. Yields the reason for each that cannot be had."""
+    for submodule in _submodules(mirror, commit, base_url):
+        their_copy = _their_copy(local, submodule)
+        try:
+            inner = _mirror_with(submodule, their_copy)
+        except InfraError as error:
+            yield error
+        else:
+            yield from fetch_submodules(inner, submodule.commit, submodule.url, their_copy)
 
 
 def _borrow_objects(mirror: Repository, destination: Path) -> None:
@@ -89,6 +111,10 @@ def _mirror_with(submodule: _Submodule, their_copy: Path | None) -> Repository:
         return mirror
     if their_copy and fetch(mirror, str(their_copy), wanted).ok:
         return mirror
+    if is_out_of_reach(submodule.url):
+        raise network.OfflineError(
+            f"commit {submodule.commit[:10]} of the submodule {submodule.path}"
+        )
     reached = answer = reach(submodule.url)
     if reached.ok and not (answer := fetch(mirror, submodule.url, wanted)).ok:
         fetch(mirror, submodule.url, [ALL_BRANCHES, ALL_TAGS])  # Old servers take no commit IDs.

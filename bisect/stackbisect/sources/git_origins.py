@@ -8,7 +8,15 @@ from stackbisect.errors import InfraError, StackbisectError, UsageError
 from stackbisect.process import Completed
 from stackbisect.progress import Progress
 from stackbisect.redaction import redact
-from stackbisect.sources.mirror import ALL_BRANCHES, ALL_TAGS, fetch, open_mirror, pinned, reach
+from stackbisect.sources.mirror import (
+    ALL_BRANCHES,
+    ALL_TAGS,
+    fetch,
+    is_out_of_reach,
+    open_mirror,
+    pinned,
+    reach,
+)
 from stackbisect.sources.origin import spellings, unknown_revision
 from stackbisect.sources.repository import Repository
 
@@ -60,6 +68,9 @@ class RemoteOrigin:
         self.submodule_base = url
         self.description = f"the git repository {redact(url)}"
         self.mirror = open_mirror(url)
+        if is_out_of_reach(url) and self.mirror.ref_names():
+            self.description += ", as last fetched"
+            return
         answer = reach(url)
         if answer.ok:
             head = [f"+HEAD:{_REMOTE_HEAD}"] if "\tHEAD" in answer.output else []
@@ -73,9 +84,12 @@ class RemoteOrigin:
     def resolve(self, name: str | None) -> str:
         name = "HEAD" if name is None else name
         in_mirror = re.sub(r"^HEAD(?=$|[~^])", _REMOTE_HEAD, name)
-        if re.fullmatch(r"[0-9a-f]{40}", name) and not self.mirror.find_commit(name):
+        offline = is_out_of_reach(self.submodule_base)
+        if re.fullmatch(r"[0-9a-f]{40}", name) and not (offline or self.mirror.find_commit(name)):
             fetch(self.mirror, self.submodule_base, [pinned(name)])  # A pull request's, perhaps.
         commit = next(filter(None, map(self.mirror.find_commit, spellings(in_mirror))), None)
+        if commit is None and offline:
+            raise network.OfflineError(f"the revision {name!r} of {self.submodule_base}")
         if commit is None:
             raise unknown_revision(name, self.mirror.ref_names(), self.description)
         return commit

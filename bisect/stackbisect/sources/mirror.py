@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from stackbisect import network
 from stackbisect.cache import cache_directory, content_key, fill_once, locked
+from stackbisect.config.project import is_url
 from stackbisect.process import Command, Completed, run
 from stackbisect.redaction import redact
 from stackbisect.sources.repository import GIT_SETTINGS, GIT_VARIABLES, Repository
@@ -28,10 +30,12 @@ def open_mirror(location: str, *identity: str, object_format: str = "sha1") -> R
 
 def reach(url: str) -> Completed:
     """Ask a repository for its HEAD, to learn within seconds whether it answers."""
+    _require_reachable(url)
     return _transfer(cache_directory("mirrors"), ["ls-remote", "--", url, "HEAD"], _REACH_SECONDS)
 
 
 def fetch(mirror: Repository, location: str, refspecs: Sequence[str]) -> Completed:
+    _require_reachable(location)
     options = ["--quiet", "--prune", "--no-tags", "--update-shallow", "--recurse-submodules=no"]
     with locked(mirror.path):
         return _transfer(
@@ -42,6 +46,15 @@ def fetch(mirror: Repository, location: str, refspecs: Sequence[str]) -> Complet
 def pinned(commit: str) -> str:
     """The refspec that fetches one commit and keeps it."""
     return f"+{commit}:refs/pinned/{commit}"
+
+
+def is_out_of_reach(location: str) -> bool:
+    return network.is_offline() and is_url(location) and not location.startswith("file://")
+
+
+def _require_reachable(location: str) -> None:
+    if is_out_of_reach(location):
+        raise network.OfflineError(f"the repository {location}")
 
 
 def _transfer(directory: Path, arguments: Sequence[str], timeout: float) -> Completed:

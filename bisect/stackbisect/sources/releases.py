@@ -43,6 +43,7 @@ class ReleaseOrigin:
                 return self._commit(before[tag])
             if tag in self._releases:
                 return self._commit(self._releases[tag])
+        network.require_online(f"a release {name!r} of {self._package}")
         hint = "Commits and branches need the git repository (--repo)."
         raise unknown_revision(name, self._releases, self.description, hint)
 
@@ -63,7 +64,9 @@ class ReleaseOrigin:
         except InfraError:
             if not remembered.exists():
                 raise
-            self.description += ", as last listed (it does not answer now)"
+            self.description += ", as last listed" + " (it does not answer now)" * (
+                not network.is_offline()
+            )
             versions = _VERSIONS.validate_json(remembered.read_bytes())
             return [Release(Version(version), "", None) for version in versions]
         if not releases:
@@ -77,6 +80,7 @@ class ReleaseOrigin:
         with locked(self.mirror.path):
             if commit := self.mirror.find_commit(f"refs/tags/{release.tag}"):
                 return commit
+            network.require_online(title)
             if not release.sha256:
                 cause = f"{title} cannot be fetched: no index answers with its SHA-256 hash."
                 raise InfraError(cause, network.REMEDY)

@@ -1,10 +1,7 @@
 import hashlib
 import io
 import json
-import os
 import socket
-import subprocess
-import sys
 import tarfile
 import uuid
 from dataclasses import replace
@@ -294,20 +291,6 @@ def test_a_base_that_cannot_be_had_means_unusable(on_docker, plain):
         assert "cannot be pulled" in DockerRuntime(RuntimeOptions(image)).why_unusable(plain)
         assert DockerRuntime(RuntimeOptions(image, offline=True)).why_unusable(plain) is None
     assert DockerRuntime(RuntimeOptions()).why_unusable(plain) is None
-
-
-def test_a_daemon_that_sees_other_files_means_unusable(on_docker, tmp_path):
-    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
-        pytest.skip("this user cannot make a mount namespace")
-    ask = f"""
-from stackbisect.config.cell import Cell
-from stackbisect.runtimes.base import RuntimeOptions
-from stackbisect.runtimes.docker.runtime import DockerRuntime
-print(DockerRuntime(RuntimeOptions({BASE_IMAGE!r})).why_unusable(Cell("x")))"""
-    script = 'mount -t tmpfs private "$STACKBISECT_CACHE" && "$0" -c "$1"'
-    argv = ["unshare", "--mount", "sh", "-c", script, sys.executable, ask]
-    env = os.environ | {"STACKBISECT_CACHE": str(tmp_path)}
-    assert "does not see this machine's files" in subprocess.check_output(argv, env=env, text=True)
 
 
 def test_an_image_that_starts_from_ours_is_not_ours(on_docker, prepare, own, unique):

@@ -8,19 +8,29 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from docker.errors import APIError
 
 from stackbisect import process
+from stackbisect.cache import work_directory
 from stackbisect.errors import InfraError
 from stackbisect.output import LineHandler, Output
 from stackbisect.process import Command, Completed
 from stackbisect.runtimes.base import Task
-from stackbisect.runtimes.docker import ownership
+from stackbisect.runtimes.docker import mounts, ownership
+from stackbisect.runtimes.docker.copies import Copies
 from stackbisect.runtimes.docker.daemon import FAILURES, REMEDY, Daemon, explain, retrying
 from stackbisect.runtimes.docker.names import OWNER_LABEL
-from stackbisect.runtimes.docker.settings import Settings, host_config, settings_for, shell_line
+from stackbisect.runtimes.docker.settings import (
+    INFINIBAND,
+    Settings,
+    host_config,
+    remote_settings_for,
+    settings_for,
+    shell_line,
+)
 from stackbisect.runtimes.docker.streams import DeadlineError, follow
 
 GPU_REMEDY = (
@@ -34,6 +44,15 @@ class Containers:
         self._daemon = daemon
         self._swept = False
         self._unlimited_memlock: bool | None = None  # Unknown until a container has started.
+        self._misses_files = False  # It sees the cache, but not another directory.
+
+    @cached_property
+    def is_remote(self) -> bool:
+        return mounts.is_remote(self._daemon)
+
+    @cached_property
+    def _has_infiniband(self) -> bool:
+        return mounts.has_path(self._daemon, str(INFINIBAND))
 
     def run(
         self, image: str, task: Task, log: Path | None = None, on_line: LineHandler | None = None
@@ -51,6 +70,11 @@ class Containers:
             except DeadlineError:
                 status, timed_out = -signal.SIGKILL, True
             seconds = time.monotonic() - started
+            if settings.remote:
+                if timed_out:
+                    with suppress(*FAILURES):  # It has just ended.
+                        self._daemon.api.kill(name)
+                Copies(self._daemon, name, settings).fetch()
         return Completed(status, output.text, timed_out, seconds, line)
 
     def attach(self, image: str, task: Task) -> int:
@@ -59,7 +83,8 @@ class Containers:
         if not client:
             raise InfraError("The `docker` command is not on PATH.", "Install Docker's client.")
         if self._unlimited_memlock is None or task.gpus:  # Meet a refusal where it is explained.
-            self.run(image, replace(task, argv=["true"], timeout=60))
+            with work_directory() as work:
+                self.run(image, Task(["true"], work, 60, gpus=task.gpus))
         if "TERM" in os.environ:
             task = replace(task, env={"TERM": os.environ["TERM"], **task.env})
         try:
@@ -77,7 +102,10 @@ class Containers:
         for path in task.writes:
             if not path.exists():
                 path.mkdir(parents=True, exist_ok=True)
-        settings = settings_for(task, image, self._daemon.facts)
+        if self.is_remote or self._misses_files:
+            settings = remote_settings_for(task, image, self._daemon.facts, self._has_infiniband)
+        else:
+            settings = settings_for(task, image, self._daemon.facts)
         return replace(settings, unlimited_memlock=self._unlimited_memlock is not False)
 
     def _start(self, image: str, task: Task) -> tuple[ExitStack, str, Iterable[bytes], Settings]:
@@ -91,10 +119,13 @@ class Containers:
                 self._unlimited_memlock = settings.unlimited_memlock
                 return cleanup.pop_all(), name, stream, settings
         except APIError as error:
-            if not (settings.unlimited_memlock and "rlimit" in explain(error)):
+            if not settings.remote and mounts.is_about_a_missing_path(error):
+                self._misses_files = True
+            elif settings.unlimited_memlock and "rlimit" in explain(error):
+                # A rootless or nested daemon cannot give more locked memory than it has itself.
+                self._unlimited_memlock = False
+            else:
                 raise
-        # A rootless or nested daemon cannot give more locked memory than it has itself.
-        self._unlimited_memlock = False
         return self._start(image, task)
 
     @contextmanager
@@ -117,6 +148,8 @@ class Containers:
                 healthcheck={"test": ["NONE"]},
                 host_config=api.create_host_config(**host_config(settings)),
             )
+            if settings.remote:
+                Copies(self._daemon, name, settings).send()
             yield name
         finally:
             with suppress(InfraError):  # The daemon is gone. The next run sweeps up.

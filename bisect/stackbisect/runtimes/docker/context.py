@@ -81,7 +81,7 @@ def write_context(context: Context, templates: Templates, directory: Path, log: 
     for name, content in {"ca.pem": _certificates(), **templates.setup_files}.items():
         (setup / name).write_bytes(content)
     if context.lock.conda:
-        shutil.copyfile(_micromamba(log), setup / "micromamba")
+        shutil.copyfile(installer(log), setup / "micromamba")
     for path in [setup, *setup.iterdir()]:
         path.chmod(0o755)
 
@@ -113,7 +113,7 @@ def _certificates() -> bytes:
     return "".join(f"{certificate}\n" for certificate in found).encode()
 
 
-def _micromamba(log: Path) -> Path:
+def installer(log: Path) -> Path:
     wanted = resolve(_INSTALLER, log).conda["installer"]
     entry = cache_directory("layers") / f"installer-{content_key([p.sha256 for p in wanted])}"
     prefix = fill_once(entry, lambda prefix: installers.install_conda(wanted, prefix, log))

@@ -1,11 +1,12 @@
 """The connection to the Docker daemon: what it is like, and calls that outlast a hiccup."""
 
-import os
-from collections.abc import Callable, Iterator
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import docker
 import requests
@@ -14,8 +15,11 @@ from docker.errors import APIError, DockerException, NotFound
 from docker.types import CancellableStream
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
+from stackbisect.cache import cache_directory
 from stackbisect.errors import InfraError
 from stackbisect.redaction import redact
+from stackbisect.runtimes.docker import address
+from stackbisect.runtimes.docker.streams import DeadlineError, follow
 
 T = TypeVar("T")
 
@@ -23,30 +27,50 @@ T = TypeVar("T")
 FAILURES = (DockerException, OSError, urllib3.exceptions.HTTPError)
 REMEDY = "Run `stackbisect doctor`, or use --runtime conda."
 _GREETING_SECONDS = 5
+_GREETING_SECONDS_FROM_AFAR = 30
 _CALL_SECONDS = 120
+TRANSFER_SECONDS = 2 * 3600
+_LOCAL = "unix:///var/run/docker.sock"
 
 
 @dataclass(frozen=True)
 class DaemonFacts:
-    """`security` has such names as `rootless`, `userns` and `selinux`."""
+    """`security` has such names as `rootless`, `userns` and `selinux`.
+
+    From `name` on, they are those of its machine.
+    """
 
     version: str
     api_version: str
     data_root: Path
     runtimes: frozenset[str]
     security: frozenset[str]
+    name: str = ""
+    system: str = ""
+    machine: str = ""
+    cores: int = 1
+    memory: int = 0
 
 
 class Daemon:
     """The daemon that the `docker` command would use. Making one fails at once if none answers."""
 
     def __init__(self) -> None:
+        self.address = _LOCAL
         try:
-            self.api = _client(version="auto", timeout=_GREETING_SECONDS)
+            settings = address.connection_settings()
+            self.address = settings.get("base_url", _LOCAL)
+            self._settings = address.reachable(settings)
+            is_near = self.address.startswith("unix://")
+            patience = _GREETING_SECONDS if is_near else _GREETING_SECONDS_FROM_AFAR
+            self.api = self._client("auto", patience)
             self.facts = _facts(self.api.info(), self.api.api_version)
         except (*FAILURES, ValueError) as error:
-            raise _no_daemon(error) from error
+            raise _no_daemon(error, self.address) from error
         self.api.timeout = _CALL_SECONDS
+
+    def describe(self) -> str:
+        return f"the Docker daemon of {self.facts.name} at {redact(self.address)}"
 
     def call(self, doing: str, request: Callable[[docker.APIClient], T]) -> T:
         """Make a request that is safe to repeat. `doing` completes "Docker could not ..."."""
@@ -78,7 +102,7 @@ class Daemon:
     @contextmanager
     def private_connection(self, timeout: int | None = None) -> Iterator[docker.APIClient]:
         """A client whose streams are cut afterwards, which makes the daemon drop their work."""
-        api = _client(self.facts.api_version, timeout)
+        api = self._client(self.facts.api_version, timeout)
         responses: list[requests.Response] = []
         api.hooks["response"].append(lambda response, **_: responses.append(response))
         try:
@@ -88,6 +112,32 @@ class Daemon:
                 with suppress(*FAILURES, AttributeError):  # It has ended by itself.
                     CancellableStream(iter(()), response).close()
             api.close()
+
+    @contextmanager
+    def download(
+        self, doing: str, request: Callable[[docker.APIClient], Iterable[bytes]]
+    ) -> Iterator[IO[bytes]]:
+        """A file with the whole of the answer, however long that takes to come."""
+        with tempfile.TemporaryFile(dir=cache_directory("work")) as file:
+
+            def attempt(_: docker.APIClient) -> None:
+                file.seek(0)
+                file.truncate()
+                with self.private_connection() as api:
+                    deadline = time.monotonic() + TRANSFER_SECONDS
+                    file.writelines(follow(lambda: request(api), deadline))
+
+            try:
+                self.call(doing, attempt)
+            except DeadlineError:
+                raise InfraError(f"Docker could not {doing} in time.", REMEDY) from None
+            file.seek(0)
+            yield file
+
+    def _client(self, version: str, timeout: int | None) -> docker.APIClient:
+        api = docker.APIClient(version=version, timeout=timeout, **self._settings)  # type: ignore[arg-type]
+        api.trust_env = False  # The user's HTTP proxy is not the way to the daemon.
+        return api
 
 
 def retrying() -> Retrying:
@@ -116,12 +166,6 @@ def _is_hiccup(error: BaseException) -> bool:
     return isinstance(error, requests.ConnectionError | ConnectionError)
 
 
-def _client(version: str, timeout: int | None) -> docker.APIClient:
-    api = docker.from_env(version=version, timeout=timeout).api  # type: ignore[arg-type]
-    api.trust_env = False  # The user's HTTP proxy is not the way to the daemon.
-    return api
-
-
 def _facts(info: dict[str, Any], api_version: str) -> DaemonFacts:
     options = info.get("SecurityOptions") or ()
     return DaemonFacts(
@@ -130,12 +174,19 @@ def _facts(info: dict[str, Any], api_version: str) -> DaemonFacts:
         data_root=Path(info.get("DockerRootDir") or "/var/lib/docker"),
         runtimes=frozenset(info.get("Runtimes") or ()),
         security=frozenset(option.split(",")[0].removeprefix("name=") for option in options),
+        name=info.get("Name", ""),
+        system=f"Linux-{info.get('KernelVersion', '')}-{info.get('Architecture', '')}",
+        machine=info.get("Architecture", ""),
+        cores=info.get("NCPU", 1),
+        memory=info.get("MemTotal", 0),
     )
 
 
-def _no_daemon(error: BaseException) -> InfraError:
-    address = os.environ.get("DOCKER_HOST")
-    where = f" at {redact(address)}" if address else ""
+def _no_daemon(error: BaseException, location: str) -> InfraError:
+    where = f" at {redact(location)}" * (location != _LOCAL)
+    if location.startswith("ssh://"):
+        remedy = f"Check that `docker --host {redact(location)} info` works without a prompt."
+        return InfraError(f"No Docker daemon answers{where}.", remedy)
     if "Permission denied" in str(error):
         return InfraError(
             f"This user may not use the Docker daemon{where}.",
@@ -143,5 +194,5 @@ def _no_daemon(error: BaseException) -> InfraError:
         )
     return InfraError(
         f"No Docker daemon answers{where}.",
-        "Install and start Docker, or point DOCKER_HOST at a daemon on this machine.",
+        "Install and start Docker, or point DOCKER_HOST at a daemon.",
     )

@@ -1,6 +1,8 @@
 """A finished image as an environment: what it holds, and tasks run in it."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from stackbisect.process import Command, Completed
 from stackbisect.runtimes.base import Contents, Task, Toolchain
 from stackbisect.runtimes.docker.containers import Containers
 from stackbisect.runtimes.docker.context import STACK, USUAL_CUDA_HOME, Context
-from stackbisect.runtimes.docker.inspection import Observed, observe
+from stackbisect.runtimes.docker.inspection import Observed, observe_by
 from stackbisect.runtimes.docker.names import CONTENT_LABEL, is_own_name
 from stackbisect.runtimes.docker.packages import uses_nccl_of_base
 from stackbisect.runtimes.layout import stack_contents
@@ -54,19 +56,30 @@ def content_name(inspected: dict[str, Any]) -> str | None:
 def environment_of(
     cell: Cell, inspected: dict[str, Any], containers: Containers
 ) -> DockerEnvironment:
+    name, image_id = content_name(inspected) or inspected["Id"], inspected["Id"]
+    variables = dict(entry.partition("=")[::2] for entry in inspected["Config"].get("Env") or ())
+    contents = contents_of(cell, name, image_id, variables, partial(containers.run, image_id))
+    return DockerEnvironment(contents, name, containers)
+
+
+def contents_of(
+    cell: Cell,
+    name: str,
+    image_id: str,
+    variables: Mapping[str, str],
+    run: Callable[[Task], Completed],
+) -> Contents:
     """All is read from the image, so one that was pulled is as good as one built here."""
     kind = cell.base.kind
-    name = content_name(inspected) or inspected["Id"]
-    observed = observe(containers, inspected["Id"], with_torch=kind is BaseKind.OWN)
-    lock = replace(_lock(name, observed, kind), image=name, image_digest=inspected["Id"])
+    observed = observe_by(run, image_id, with_torch=kind is BaseKind.OWN)
+    lock = replace(_lock(name, observed, kind), image=name, image_digest=image_id)
     # Not the image's ID: an image that is pruned and built again keeps its cached builds.
     key = content_key(name, lock.apt, lock.pip)
     if kind is BaseKind.PLAIN:
         contents = stack_contents(STACK, key, lock)
     else:
         contents = _observed_contents(cell, key, lock, observed)
-    variables = dict(entry.partition("=")[::2] for entry in inspected["Config"].get("Env") or ())
-    return DockerEnvironment(replace(contents, variables=variables), name, containers)
+    return replace(contents, variables=variables)
 
 
 def _lock(name: str, observed: Observed, kind: BaseKind) -> Lock:

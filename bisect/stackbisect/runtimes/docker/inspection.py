@@ -1,10 +1,13 @@
 """Looks inside an image: its C library, Python, torch, CUDA and NCCL."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 
 from stackbisect.cache import cache_directory, content_key, work_directory, write_atomically
 from stackbisect.errors import UsageError
+from stackbisect.process import Completed
 from stackbisect.resources import shipped
 from stackbisect.runtimes.base import Task
 from stackbisect.runtimes.docker.containers import Containers
@@ -29,6 +32,10 @@ class Observed:
 
 
 def observe(containers: Containers, image_id: str, *, with_torch: bool) -> Observed:
+    return observe_by(partial(containers.run, image_id), image_id, with_torch=with_torch)
+
+
+def observe_by(run: Callable[[Task], Completed], image_id: str, *, with_torch: bool) -> Observed:
     """An image never changes, so the answer is kept."""
     script = shipped("dockerfiles/setup/observe.sh").read_text()
     entry = cache_directory("images") / f"{content_key(image_id, script, with_torch)}.json"
@@ -39,7 +46,7 @@ def observe(containers: Containers, image_id: str, *, with_torch: bool) -> Obser
     with work_directory() as directory:
         # To a file: the lock is one line, and longer than the lines that output keeps whole.
         argv = ["sh", "-c", f"exec >observed\n{script}", "observe.sh", *["torch"] * with_torch]
-        completed = containers.run(image_id, Task(argv, directory, timeout=300))
+        completed = run(Task(argv, directory, timeout=300))
         if not completed.ok:
             raise UsageError(
                 f"A shell script does not run in the image {image_id[:19]}: "

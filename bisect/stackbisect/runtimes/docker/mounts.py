@@ -1,6 +1,7 @@
 """The host's directories that a task sees, each at the path that it has outside."""
 
 import os
+import socket
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -30,32 +31,40 @@ def plan_mounts(reads: Iterable[Path], writes: Iterable[Path]) -> tuple[Mount, .
     writable = _with_link_targets(writes) | (readable & {Path("/tmp")})  # Programs rely on that.
     mounts: list[Mount] = []
     for path in sorted(writable | readable):
-        _refuse_to_hide_the_image(path)
+        refuse_to_hide_the_image(path)
         around = [mount for mount in mounts if path.is_relative_to(mount.path)]
         if not around or (path in writable and not around[-1].writable):
             mounts.append(Mount(path, path in writable))
     return tuple(mounts)
 
 
-def shares_files(daemon: Daemon) -> bool:
-    """Whether the daemon sees this machine's files, as a remote one or one outside does not.
+def is_remote(daemon: Daemon) -> bool:
+    """Whether the daemon is on another machine, or for another reason cannot see these files."""
+    if not daemon.address.startswith("unix://") or daemon.facts.name != socket.gethostname():
+        return True
+    with tempfile.NamedTemporaryFile(dir=cache_directory("images")) as token:
+        return not has_path(daemon, token.name)
 
-    The daemon checks a container's mounts before it looks for the image, so nothing is made.
-    """
 
-    def ask(api: docker.APIClient, path: str) -> bool:
+def has_path(daemon: Daemon, path: str) -> bool:
+    """The daemon checks a container's mounts before it looks for the image, so nothing is made."""
+
+    def ask(api: docker.APIClient) -> bool:
         config = api.create_host_config(mounts=[docker.types.Mount("/shared", path, "bind")])
         try:
             with suppress(NotFound):
                 api.create_container(_NO_IMAGE, ["true"], host_config=config)
         except APIError as error:
-            if "source path does not exist" in str(error.explanation):
+            if is_about_a_missing_path(error):
                 return False
             raise
         return True
 
-    with tempfile.NamedTemporaryFile(dir=cache_directory("images")) as token:
-        return daemon.call("look for the cache", lambda api: ask(api, token.name))
+    return daemon.call(f"look for {path}", ask)
+
+
+def is_about_a_missing_path(error: APIError) -> bool:
+    return "source path does not exist" in str(error.explanation)
 
 
 def _with_link_targets(paths: Iterable[Path]) -> set[Path]:
@@ -63,7 +72,7 @@ def _with_link_targets(paths: Iterable[Path]) -> set[Path]:
     return {*present, *(path.resolve() for path in present)}
 
 
-def _refuse_to_hide_the_image(path: Path) -> None:
+def refuse_to_hide_the_image(path: Path) -> None:
     if any(inside.is_relative_to(path) for inside in _OF_THE_IMAGE):
         raise UsageError(
             f"{path} cannot be shared with a container, where it would hide the image's own.",

@@ -14,6 +14,7 @@ CONTENT_LABEL = "stackbisect.content"  # The image's content tag.
 ENVIRONMENT_LABEL = "stackbisect.environment"  # On a revision's image: the content tag below.
 UNFINISHED_LABEL = "stackbisect.unfinished"  # "true" from a build's first step to its last.
 OWNER_LABEL = "stackbisect.owner"  # On a container: the process that must remove it.
+VOLUME_LABEL = "stackbisect.origin"  # On a volume: the machine and directory it is a copy of.
 DESCRIPTION_LABEL = "org.opencontainers.image.description"
 BASE_DIGEST_LABEL = "org.opencontainers.image.base.digest"
 
@@ -36,9 +37,13 @@ def is_content_tag(name: str) -> bool:
     return name.startswith((image_name("env", ""), image_name("build", "")))
 
 
+def tag_of(name: str) -> str:
+    return name.rpartition(":")[2]
+
+
 def in_repository(name: str, repository: str) -> str:
     """The same tag, in a registry's repository."""
-    return f"{checked_repository(repository)}:{name.rpartition(':')[2]}"
+    return f"{checked_repository(repository)}:{tag_of(name)}"
 
 
 def checked_reference(image: str) -> str:

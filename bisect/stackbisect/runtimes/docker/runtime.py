@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from stackbisect import network
 from stackbisect.cache import content_key, locked, work_directory
 from stackbisect.config.cell import BaseKind, Cell, NcclSource
 from stackbisect.config.tables import cuda_table
@@ -20,13 +21,13 @@ from stackbisect.runtimes.docker.daemon import Daemon
 from stackbisect.runtimes.docker.environment import DockerEnvironment, content_name, environment_of
 from stackbisect.runtimes.docker.inspection import observe
 from stackbisect.runtimes.docker.inventory import build_lock, own_images
-from stackbisect.runtimes.docker.mounts import shares_files
+from stackbisect.runtimes.docker.stored import ImageExchange, is_stored
 from stackbisect.runtimes.docker.templates import Templates
 from stackbisect.runtimes.lock import Lock
 from stackbisect.runtimes.resolve import Solver
+from stackbisect.stores.choice import current_store
 
 T = TypeVar("T")
-_NOT_SHARED = "the Docker daemon does not see this machine's files"
 
 
 class DockerRuntime:
@@ -58,11 +59,20 @@ class DockerRuntime:
         base = [cell.base.kind, self.base_name(cell), platform.machine()]
         return names.image_name("cell", content_key(base, versions, added, self.templates.key))
 
+    def is_remote(self) -> bool:
+        return not self._why_no_daemon() and self.containers.is_remote
+
     def why_unusable(self, cell: Cell) -> str | None:
         if reason := _why_impossible(cell) or self._why_no_daemon():
             return reason
         if self._offline or self.request_name(cell) in self._own_names():
             return None
+        if self._once(("stored", request := self.request_name(cell)), lambda: is_stored(request)):
+            return None
+        if network.is_offline():
+            return (
+                "its image is not here, and --offline builds none: `stackbisect cache fetch` does"
+            )
         base = self.base_name(cell)
         return self._once(("obtainable", base), lambda: self._why_no_base(base))
 
@@ -80,12 +90,35 @@ class DockerRuntime:
     def prepare(
         self, cell: Cell, progress: Progress, log: Path, lock: Lock | None = None
     ) -> DockerEnvironment:
-        self._require_usable(cell)
-        if found := self._replayed(cell, lock) if lock else self.current(cell):
-            return found
+        _require_possible(cell)
+        shared = self.take_from_store(cell, progress, log, lock)
+        found = self._replayed(cell, lock) if lock else self.current(cell)
+        environment = found or self._build(cell, progress, log, lock)
+        if (store := current_store()) and not (shared and found):
+            tagged = [environment.image, *([] if lock else [self.request_name(cell)])]
+            ImageExchange(self.daemon, store, progress, log).give(tagged)
+        return environment
+
+    def take_from_store(
+        self, cell: Cell, progress: Progress, log: Path, lock: Lock | None = None
+    ) -> bool:
+        """Whether the store has the image, which is then here. It outranks one that was built
+        here, since the store's builds were compiled in it."""
+        name = (lock.image or "") if lock else self.request_name(cell)
+        if not ((store := current_store()) and names.is_own_name(name)):
+            return False
+        self._answers.clear()
+        base = None if lock else self.base_name(cell)
+        return ImageExchange(self.daemon, store, progress, log).take(name, base)
+
+    def _build(
+        self, cell: Cell, progress: Progress, log: Path, lock: Lock | None
+    ) -> DockerEnvironment:
         base = self._obtain_base(cell, lock, progress, log)
         with progress.activity(f"resolving the packages of {cell.id}"):
             context = self._context(cell, base, log, lock)
+        if not self.daemon.image(context.name):
+            network.require_online(f"the image of {cell.id}")
         with progress.activity(f"building the image of {cell.id}") as report:
             write = partial(write_context, context, self.templates, log=log)
             self.build_once(context.name, write, log, report)
@@ -136,7 +169,8 @@ class DockerRuntime:
     def _why_no_daemon(self) -> str | None:
         def ask() -> str | None:
             try:
-                return None if shares_files(self.daemon) else _NOT_SHARED
+                theirs, ours = self.daemon.facts.machine, platform.machine()
+                return None if theirs == ours else f"the daemon is on {theirs}, and this is {ours}"
             except InfraError as error:
                 cause = error.cause.rstrip(".")
                 return cause if cause.startswith("Docker") else cause[0].lower() + cause[1:]
@@ -147,14 +181,6 @@ class DockerRuntime:
         if self.daemon.image(base) or not (why := transfers.why_not_pullable(self.daemon, base)):
             return None
         return f"the base image {base} is not here and cannot be pulled ({why})"
-
-    def _require_usable(self, cell: Cell) -> None:
-        _require_possible(cell)
-        if not shares_files(self.daemon):
-            raise InfraError(
-                f"Builds cannot be shared with containers: {_NOT_SHARED}.",
-                "Run stackbisect on the daemon's machine, or use --runtime conda.",
-            )
 
     def _replayed(self, cell: Cell, lock: Lock) -> DockerEnvironment | None:
         """The very image of the lock, if it is still here."""

@@ -6,7 +6,7 @@ import os
 import pwd
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +18,22 @@ from stackbisect.redaction import redact
 from stackbisect.runtimes.base import Task
 from stackbisect.runtimes.docker.daemon import DaemonFacts
 from stackbisect.runtimes.docker.mounts import Mount, plan_mounts
+from stackbisect.runtimes.docker.names import VOLUME_LABEL
+from stackbisect.runtimes.docker.parcels import Volume, plan_parcels
 
-_HOME = "/run/stackbisect/home"
+HOME = "/run/stackbisect/home"
 _HOME_OPTIONS = "exec,mode=1777"
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CURL_CA_BUNDLE")
-_CA_FILE = "/run/stackbisect/ca.pem"
+CA_FILE = "/run/stackbisect/ca.pem"
+INFINIBAND = Path("/dev/infiniband")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`inherited` are variables of this process, whose values stay off the command line."""
+    """`inherited` are variables of this process, whose values stay off the command line.
+
+    A `remote` daemon has no `mounts`: it gets the files as `copied` and `volumes`.
+    """
 
     image: str
     argv: Sequence[str]
@@ -45,26 +51,41 @@ class Settings:
     security: Sequence[str] = ()
     host_users: bool = False
     unlimited_memlock: bool = True
+    remote: bool = False
+    copied: Sequence[Mount] = ()
+    volumes: Sequence[Volume] = ()
 
 
 def settings_for(
-    task: Task, image: str, daemon: DaemonFacts, infiniband: Path = Path("/dev/infiniband")
+    task: Task, image: str, daemon: DaemonFacts, infiniband: Path = INFINIBAND
 ) -> Settings:
-    # A rootless daemon's root is the user who runs it.
-    rootless = "rootless" in daemon.security
     devices = sorted(str(path) for path in infiniband.glob("*") if path.is_char_device())
+    settings = _anywhere(task, image, daemon, devices, psutil.virtual_memory().total)
+    groups = () if "rootless" in daemon.security else [str(group) for group in os.getgroups()]
+    return replace(
+        settings, groups=groups, mounts=plan_mounts(task.reads, [task.cwd, *task.writes])
+    )
+
+
+def remote_settings_for(task: Task, image: str, daemon: DaemonFacts, infiniband: bool) -> Settings:
+    settings = _anywhere(task, image, daemon, [str(INFINIBAND)] * infiniband, daemon.memory)
+    copied, volumes = plan_parcels(task)
+    return replace(settings, remote=True, copied=copied, volumes=volumes)
+
+
+def _anywhere(
+    task: Task, image: str, daemon: DaemonFacts, devices: Sequence[str], memory: int
+) -> Settings:
     bundle = network.ca_bundle()
-    certificates = dict.fromkeys(_CA_VARIABLES, _CA_FILE) if bundle else {}
     return Settings(
         image,
         task.argv,
         task.cwd,
-        user="0:0" if rootless else f"{os.getuid()}:{os.getgid()}",
-        groups=() if rootless else [str(group) for group in os.getgroups()],
-        shared_memory=max(1 << 30, psutil.virtual_memory().total >> 31 << 30),
-        env={**_identity(), **certificates, **task.env, **_gpu_variables(task.gpus)},
+        # A rootless daemon's root is the user who runs it.
+        user="0:0" if "rootless" in daemon.security else f"{os.getuid()}:{os.getgid()}",
+        shared_memory=max(1 << 30, memory >> 31 << 30),
+        env={**user_variables(), **task.env, **_gpu_variables(task.gpus)},
         inherited=network.proxy_variables(),
-        mounts=plan_mounts(task.reads, [task.cwd, *task.writes]),
         ca_bundle=bundle.resolve() if bundle else None,
         gpus=task.gpus,
         devices=devices,
@@ -85,11 +106,12 @@ def host_config(settings: Settings) -> dict[str, Any]:
         "network_mode": "host",
         "log_config": {"type": "none"},
         "shm_size": settings.shared_memory,
-        "tmpfs": {_HOME: _HOME_OPTIONS},
+        "tmpfs": {HOME: _HOME_OPTIONS},
         "mounts": [
             docker.types.Mount(target, source, "bind", read_only=not writable)
             for source, target, writable in _binds(settings)
-        ],
+        ]
+        + [*map(_volume_mount, settings.volumes)],
         "group_add": list(settings.groups),
         "ulimits": [memlock] if settings.unlimited_memlock else [],
         "device_requests": [gpus] if settings.gpus else None,
@@ -102,7 +124,9 @@ def host_config(settings: Settings) -> dict[str, Any]:
 
 def shell_line(settings: Settings) -> str:
     binds = [
-        _csv("type=bind", f"source={source}", f"target={target}", *["readonly"] * (not writable))
+        csv_line(
+            "type=bind", f"source={source}", f"target={target}", *["readonly"] * (not writable)
+        )
         for source, target, writable in _binds(settings)
     ]
     options: dict[str, Sequence[object]] = {
@@ -112,11 +136,11 @@ def shell_line(settings: Settings) -> str:
         "group-add": settings.groups,
         "shm-size": [settings.shared_memory],
         "ulimit": ["memlock=-1"] * settings.unlimited_memlock,
-        "gpus": [_csv("device=" + ",".join(settings.gpus))] * bool(settings.gpus),
+        "gpus": [csv_line("device=" + ",".join(settings.gpus))] * bool(settings.gpus),
         "device": settings.devices,
         "cap-add": settings.capabilities,
         "security-opt": settings.security,
-        "tmpfs": [f"{_HOME}:{_HOME_OPTIONS}"],
+        "tmpfs": [f"{HOME}:{_HOME_OPTIONS}"],
         "mount": binds,
         "env": [*settings.inherited, *(f"{name}={value}" for name, value in settings.env.items())],
         "workdir": [settings.cwd],
@@ -124,21 +148,30 @@ def shell_line(settings: Settings) -> str:
     }
     flags = [f"--{name}={value}" for name, values in options.items() for value in values]
     argv = ["docker", "run", "--rm", "--init", *flags, settings.image, *settings.argv]
-    return redact(shlex.join(argv))
+    return redact(shlex.join(argv)) + "  # with copies of its files" * settings.remote
+
+
+def _volume_mount(volume: Volume) -> docker.types.Mount:
+    target, read_only = str(volume.mount.path), not volume.mount.writable
+    labels = {VOLUME_LABEL: volume.origin}
+    return docker.types.Mount(target, volume.name, read_only=read_only, no_copy=True, labels=labels)
 
 
 def _binds(settings: Settings) -> list[tuple[str, str, bool]]:
+    if settings.remote:
+        return []
     binds = [(str(mount.path), str(mount.path), mount.writable) for mount in settings.mounts]
-    return binds + ([(str(settings.ca_bundle), _CA_FILE, False)] if settings.ca_bundle else [])
+    return binds + ([(str(settings.ca_bundle), CA_FILE, False)] if settings.ca_bundle else [])
 
 
-def _identity() -> dict[str, str]:
+def user_variables() -> dict[str, str]:
     """The image has no account for the user, and `getpass` and others fall back on these."""
     try:
         name = pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         name = "stackbisect"
-    return {"HOME": _HOME, "USER": name, "LOGNAME": name}
+    certificates = dict.fromkeys(_CA_VARIABLES, CA_FILE) if network.ca_bundle() else {}
+    return {"HOME": HOME, "USER": name, "LOGNAME": name, **certificates}
 
 
 def _gpu_variables(gpus: Sequence[str]) -> dict[str, str]:
@@ -153,7 +186,7 @@ def _gpu_variables(gpus: Sequence[str]) -> dict[str, str]:
     }
 
 
-def _csv(*fields: str) -> str:
+def csv_line(*fields: str) -> str:
     text = io.StringIO()
     csv.writer(text).writerow(fields)
     return text.getvalue().removesuffix("\r\n")

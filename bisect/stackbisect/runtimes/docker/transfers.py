@@ -9,15 +9,15 @@ from typing import Any
 import docker
 
 from stackbisect import network
-from stackbisect.errors import InfraError
+from stackbisect.errors import InfraError, UsageError
 from stackbisect.output import Output
 from stackbisect.redaction import redact
-from stackbisect.runtimes.docker.daemon import FAILURES, Daemon, explain, retrying
+from stackbisect.runtimes.docker.daemon import FAILURES, TRANSFER_SECONDS, Daemon, explain, retrying
 from stackbisect.runtimes.docker.streams import DeadlineError, follow
 
 Job = Callable[[docker.APIClient], Iterable[dict[str, Any]]]
 
-DEADLINE_SECONDS = 2 * 3600
+DEADLINE_SECONDS = TRANSFER_SECONDS
 _REGISTRY_SECONDS = 6
 _REGISTRY_REMEDY = "Check the name, the daemon's proxy settings and `docker login`."
 _STEP = re.compile(r"Step (\d+)/(\d+) :")
@@ -65,11 +65,28 @@ def build_arguments() -> dict[str, str]:
 
 
 def pull(daemon: Daemon, name: str, log: Path) -> None:
+    network.require_online(f"the image {name}")
     _transfer(daemon, "pull", name, log, lambda api: api.pull(name, stream=True, decode=True))
 
 
 def push(daemon: Daemon, name: str, log: Path) -> None:
+    if network.is_offline():
+        raise UsageError(f"{name} cannot be pushed with --offline.", "Leave out --offline.")
     _transfer(daemon, "push", name, log, lambda api: api.push(name, stream=True, decode=True))
+
+
+def load(daemon: Daemon, archive: Path, log: Path) -> str:
+    """Returns the ID of the archive's image, which has no name."""
+
+    def job(api: docker.APIClient) -> Iterable[dict[str, Any]]:
+        with archive.open("rb") as file:
+            yield from api.load_image(file) or ()  # type: ignore[no-untyped-call]
+
+    output = Output(f"docker load --input={archive}", log, None)
+    problem = _carry_out(daemon, job, output, DEADLINE_SECONDS)
+    if not problem and (loaded := re.search(r"sha256:[0-9a-f]{64}", output.text)):
+        return loaded[0]
+    raise InfraError(f"Docker could not load an image: {problem}", f"See {log}.")
 
 
 def why_not_pullable(daemon: Daemon, name: str) -> str | None:

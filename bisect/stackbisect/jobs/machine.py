@@ -1,0 +1,58 @@
+"""The machine that a run's builds and probes happen on: this one, or a remote daemon's."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from stackbisect.cache import cache_directory
+from stackbisect.config.cell import Cell
+from stackbisect.config.project import Project
+from stackbisect.errors import InfraError
+from stackbisect.host import Host, detect_host
+from stackbisect.jobs.stack import cell_with_packages
+from stackbisect.progress import Progress
+from stackbisect.runtimes.base import Runtime
+
+
+def settle_machine(
+    runtimes: tuple[Runtime, ...],
+    project: Project,
+    first_cell: Callable[[], Cell],
+    progress: Progress | None,
+) -> tuple[tuple[Runtime, ...], Host]:
+    """The runtimes that are left, and their host. A run has one host, so with a remote daemon no
+    cell falls back on this machine. Without `progress` nothing is pulled or said."""
+    if runtimes[0].name != "docker":
+        return runtimes, detect_host()
+    from stackbisect.runtimes.docker import machine  # The SDK is slow to import.
+    from stackbisect.runtimes.docker.runtime import DockerRuntime
+
+    docker, others = runtimes[0], runtimes[1:]
+    assert isinstance(docker, DockerRuntime)
+    if not docker.is_remote():
+        return runtimes, detect_host()
+    cell, where = cell_with_packages(project, first_cell()), docker.daemon.describe()
+    if progress is None:
+        image = machine.image_at_hand(docker, cell)
+        return (docker,), machine.observe_machine(docker, image)[0] if image else _unseen()
+    try:
+        image = machine.obtain_image(docker, cell, progress, _log())
+    except InfraError as error:
+        if not others:
+            raise
+        progress.say(f"{where} is not used: {error.cause}")
+        return others, detect_host()
+    host, why_no_gpus = machine.observe_machine(docker, image)
+    gpus = ", ".join(gpu.name for gpu in host.gpus)
+    progress.say(f"host: {where}, with {f'driver {host.driver} and {gpus}' if gpus else 'no GPU'}")
+    if why_no_gpus:
+        progress.say(f"warning: it has NVIDIA's driver, but {why_no_gpus}")
+    return (docker,), host
+
+
+def _unseen() -> Host:
+    return Host("a remote Docker daemon's", "", 1, ())
+
+
+def _log() -> Path:
+    (log := cache_directory("images") / "pull.log").write_text("")
+    return log

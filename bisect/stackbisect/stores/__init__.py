@@ -1,0 +1,1 @@
+"""Stores, through which builds, images and locks go from one machine to another."""
