@@ -11,13 +11,16 @@ import subprocess
 import tarfile
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from shlex import quote
 
 import docker
 import pytest
+
+from stackbisect.cache import cache_directory
 
 BASE_IMAGE = "stackbisect-test-base:bookworm"
 # The daemon leaves the machine's network alone, so containers have only the host's.
@@ -84,6 +87,29 @@ def on_docker(docker_daemon: DockerDaemon, monkeypatch: pytest.MonkeyPatch) -> D
     return docker_daemon
 
 
+@pytest.fixture(scope="session")
+def remote_daemon(
+    docker_daemon: DockerDaemon, cache_for_tests: None, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[DockerDaemon]:
+    """It has no image, and sees neither this checkout, the cache nor any test's directory.
+
+    In place of NVIDIA's hook, which would bring the GPUs into a container, it has an idle one.
+    """
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("this user cannot make a mount namespace")
+    hidden = [Path(__file__).parents[1], cache_directory("work").parent]
+    # A system-wide containerd would not see the daemon's own mounts.
+    hidden += [tmp_path_factory.getbasetemp(), Path("/run/containerd")]
+    covers = [f"[ ! -d {it} ] || mount -t tmpfs hidden {it}" for it in map(quote, map(str, hidden))]
+    with _daemon_root() as root:
+        (root / "nvidia-container-runtime-hook").symlink_to(shutil.which("true"))
+        script = f'set -e; cd /; {"; ".join(covers)}; PATH="$PATH:$0" exec "$@"'
+        with _private_daemon(root, ["unshare", "--mount", "sh", "-c", script, str(root)]) as host:
+            daemon = DockerDaemon(host, docker.DockerClient(host, timeout=600))
+            yield daemon
+            daemon.client.close()
+
+
 @contextmanager
 def _daemon_address() -> Iterator[str]:
     if host := os.environ.get("STACKBISECT_TEST_DOCKER_HOST"):
@@ -91,17 +117,24 @@ def _daemon_address() -> Iterator[str]:
             pytest.fail(f"STACKBISECT_TEST_DOCKER_HOST is {host}, where no daemon answers")
         yield host
         return
-    dockerd = shutil.which("dockerd") or shutil.which("dockerd", path="/usr/sbin")
-    if not dockerd:
-        pytest.skip("dockerd is not installed (Debian: docker.io)")
+    with _daemon_root() as root, _private_daemon(root) as host:
+        yield host
+
+
+@contextmanager
+def _daemon_root() -> Iterator[Path]:
     if os.geteuid() != 0:
         pytest.skip("only root can start dockerd; or set STACKBISECT_TEST_DOCKER_HOST")
     # Not under pytest's directory: the path of a socket is limited to about 100 bytes.
     with tempfile.TemporaryDirectory(prefix="dockerd-", ignore_cleanup_errors=True) as root:
-        yield from _private_daemon(dockerd, Path(root))
+        yield Path(root)
 
 
-def _private_daemon(dockerd: str, root: Path) -> Iterator[str]:
+@contextmanager
+def _private_daemon(root: Path, wrapper: Sequence[str] = ()) -> Iterator[str]:
+    dockerd = shutil.which("dockerd") or shutil.which("dockerd", path="/usr/sbin")
+    if not dockerd:
+        pytest.skip("dockerd is not installed (Debian: docker.io)")
     host, log = f"unix://{root}/docker.sock", root / "dockerd.log"
     (root / "daemon.json").write_text("{}")
     places = [f"--data-root={root}/data", f"--exec-root={root}/run", f"--pidfile={root}/pid"]
@@ -109,7 +142,9 @@ def _private_daemon(dockerd: str, root: Path) -> Iterator[str]:
     places += [f"--config-file={root}/daemon.json", f"--containerd-namespace=test{os.getpid()}"]
     with log.open("w") as output:
         daemon = subprocess.Popen(
-            [dockerd, f"--host={host}", *places, *NO_NETWORKING], stdout=output, stderr=output
+            [*wrapper, dockerd, f"--host={host}", *places, *NO_NETWORKING],
+            stdout=output,
+            stderr=output,
         )
     try:
         give_up = time.monotonic() + 60

@@ -41,6 +41,34 @@ _COMPANY_FILES = {
     "torch.py": "__version__ = '1.9.0'\n",
     "METADATA": "Metadata-Version: 2.1\nName: torch\nVersion: 1.9.0\n",
 }
+# A tenth of Debian's size, for tests that carry an image about. Its nvidia-smi lists two GPUs.
+_SLIM = """\
+FROM {company} AS whole
+USER root
+RUN set -e; mkdir -p /slim/tmp /slim/etc /slim/usr/lib /slim/usr/lib64; chmod 1777 /slim/tmp; \\
+    cp -P /bin /lib* /slim; cd /usr/bin; \\
+    programs="sh python3 cat chmod cp env grep head id ln ls make mkdir paste rm sed sleep test \\
+        touch tr true"; \\
+    libraries=$(ldd $programs | grep -o '/lib[^ ]*' | sort -u); \\
+    for it in $libraries; do cp --parents /usr$it /slim; done; \\
+    mkdir /slim/usr/bin; cp $programs /slim/usr/bin; \\
+    cp -r --parents /usr/lib/python3.* /usr/local/cuda /slim; \\
+    rm -rf /slim/usr/lib/python3.*/config-* /slim/usr/lib/python3.*/*/__pycache__
+FROM scratch
+COPY --from=whole /slim /
+COPY nvidia-smi /usr/bin/
+ENV PATH=/usr/local/cuda/bin:/usr/bin OF_THE_IMAGE="as it's $PATH"
+"""
+_NVIDIA_SMI = """#!/bin/sh
+test "$NVIDIA_VISIBLE_DEVICES" = all || exit 6
+echo '535.104.05, GPU-far-0, Tesla V100-SXM2-16GB, 7.0'
+echo '535.104.05, GPU-far-1, Tesla V100-SXM2-16GB, 7.0'
+"""
+
+
+def slim_base(daemon: DockerDaemon) -> str:
+    dockerfile = _SLIM.format(company=company_base(daemon))
+    return daemon.build("stackbisect-test-slim:1", dockerfile, {"nvidia-smi": _NVIDIA_SMI})
 
 
 def nvidia_base(daemon: DockerDaemon) -> str:
