@@ -13,6 +13,7 @@ from stackbisect.cache import write_atomically
 from stackbisect.redaction import redact
 
 Event = TypeVar("Event")
+_READ_AT_ONCE = 1 << 20
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {}
 
 
@@ -38,10 +39,11 @@ class Journal:
 
     def read(self, kind: type[Event]) -> list[Event]:
         """The events of one kind, oldest first."""
-        # What follows the last newline is empty, or was torn by a kill.
-        lines = self._path.read_text(encoding="utf-8").split("\n")[:-1]
-        start = f'{{"event": "{_name(kind)}"'
-        return [_adapter(kind).validate_json(line) for line in lines if line.startswith(start)]
+        start = f'{{"event": "{_name(kind)}"'.encode()
+        with self._path.open("rb", buffering=_READ_AT_ONCE) as file:
+            # A line with no end was torn by a kill.
+            lines = (line for line in file if line.startswith(start) and line.endswith(b"\n"))
+            return [_adapter(kind).validate_json(line) for line in lines]
 
 
 def _line(event: object) -> str:
