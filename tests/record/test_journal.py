@@ -1,3 +1,6 @@
+import pytest
+
+from stackbisect.errors import UsageError
 from stackbisect.record.events import RunStopped, TrialRan
 from stackbisect.record.journal import Journal
 
@@ -17,3 +20,12 @@ def test_bytes_that_are_not_text_do_not_spoil_it(tmp_path):
     journal = Journal(tmp_path / "journal.jsonl")
     journal.append(RunStopped(b"caf\xe9".decode(errors="surrogateescape")))
     assert journal.read(RunStopped) == [RunStopped("caf?")]
+
+
+def test_a_damaged_line_is_named(tmp_path):
+    journal = Journal(tmp_path / "journal.jsonl")
+    journal.append(RunStopped("once"))
+    with (tmp_path / "journal.jsonl").open("ab") as file:
+        file.write(b'{"event": "run-stopped", "reason": \xff}\n')
+    with pytest.raises(UsageError, match=r"Line 2 of .*journal\.jsonl cannot be read"):
+        journal.read(RunStopped)

@@ -139,7 +139,7 @@ def _keep_attempt(path: Path) -> list[Journal]:
     folder.mkdir(exist_ok=True)
     kept = sorted(folder.glob("[0-9]*.jsonl"))
     kept.append(folder / f"{len(kept) + 1:04}.jsonl")
-    write_atomically(kept[-1], (path / _JOURNAL).read_text(encoding="utf-8"))
+    write_atomically(kept[-1], (path / _JOURNAL).read_text("utf-8", "replace"))
     return [Journal(file) for file in kept]
 
 

@@ -7,9 +7,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from stackbisect.cache import write_atomically
+from stackbisect.errors import UsageError
 from stackbisect.redaction import redact
 
 Event = TypeVar("Event")
@@ -42,8 +43,21 @@ class Journal:
         start = f'{{"event": "{_name(kind)}"'.encode()
         with self._path.open("rb", buffering=_READ_AT_ONCE) as file:
             # A line with no end was torn by a kill.
-            lines = (line for line in file if line.startswith(start) and line.endswith(b"\n"))
-            return [_adapter(kind).validate_json(line) for line in lines]
+            return [
+                self._parse(kind, line, number)
+                for number, line in enumerate(file, 1)
+                if line.startswith(start) and line.endswith(b"\n")
+            ]
+
+    def _parse(self, kind: type[Event], line: bytes, number: int) -> Event:
+        try:
+            event: Event = _adapter(kind).validate_json(line)
+        except ValidationError as error:
+            raise UsageError(
+                f"Line {number} of {self._path} cannot be read: {error.errors()[0]['msg']}.",
+                "Restore the file, or use the version of stackbisect that wrote it.",
+            ) from error
+        return event
 
 
 def _line(event: object) -> str:
