@@ -23,6 +23,7 @@ COMMANDS = [
     "resume",
     "inspect",
     "images",
+    "cache",
     "shell",
     "doctor",
 ]

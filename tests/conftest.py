@@ -11,8 +11,10 @@ from stackbisect.runtimes.conda import CondaRuntime
 from tests.quiet import Quiet
 
 pytest_plugins = [
+    "tests.apptainer",
     "tests.browser",
     "tests.dockerd",
+    "tests.registry",
     "tests.skips",
     "tests.slurm",
     "tests.stacks",

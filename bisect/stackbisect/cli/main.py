@@ -27,6 +27,7 @@ COMMANDS = {
     "resume": "go on with a run that was interrupted or killed",
     "inspect": "list the CUDA kernels of a library or wheel, and the GPUs they run on",
     "images": "render, build, push, pull and prune the cells' Docker images",
+    "cache": "fetch what a run needs, for machines that have no network",
     "shell": "open a shell in a cell, with a revision built",
     "doctor": "check this machine's Docker, GPUs, disk and network",
 }
@@ -70,12 +71,13 @@ def _dispatch(arguments: list[str]) -> int:
 
 def _run_command(name: str, arguments: list[str]) -> int:
     from stackbisect.cli.delivery import delivering
+    from stackbisect.cli.supply_flags import supplied
     from stackbisect.sources.repository import forget_enclosing_repository
 
     remember_secrets([os.environ, arguments])
     command, args = parse_command(name, arguments)
     forget_enclosing_repository()
-    with delivering(args) as terminal:
+    with delivering(args) as terminal, supplied(args):
         return int(command.run(args, terminal))
 
 

@@ -7,11 +7,13 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from stackbisect.cli import supply_flags
 from stackbisect.config.cell import Cell
 from stackbisect.config.matrix import Matrix, load_matrix
 from stackbisect.config.project import Project, load_project
 from stackbisect.errors import UsageError
-from stackbisect.host import detect_host
+from stackbisect.host import Host
+from stackbisect.jobs.machine import settle_machine
 from stackbisect.jobs.resuming import PinnedSource, unfinished_run
 from stackbisect.jobs.setup import Held, Setup
 from stackbisect.probes.base import Probe
@@ -56,6 +58,7 @@ def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
     add("--base-image", metavar="IMAGE", help="replaces each cell's (or STACKBISECT_BASE_IMAGE)")
     add("--templates", type=Path, metavar="DIR", help="your own Dockerfile templates")
     add("--lock", type=Path, metavar="RUN", help="use the exact packages of an earlier run")
+    supply_flags.add_flags(add)
 
 
 def add_run_flags(parser: argparse.ArgumentParser, usual_ranks: str = "2") -> None:
@@ -80,6 +83,19 @@ def runtime_options(args: argparse.Namespace) -> RuntimeOptions:
 
 def runtimes_from(args: argparse.Namespace) -> tuple[Runtime, ...]:
     return candidate_runtimes(args.runtime or AUTO, runtime_options(args))
+
+
+def machine_from(
+    args: argparse.Namespace, project: Project, progress: Progress | None
+) -> tuple[tuple[Runtime, ...], Host]:
+    """The runtimes, and the host that they run on: with a remote Docker daemon, that one's."""
+
+    def first_cell() -> Cell:
+        given = getattr(args, "cell", None) or []
+        chosen = matrix_from(args).select([given] if isinstance(given, str) else given)
+        return chosen[0] if chosen else Cell("none")
+
+    return settle_machine(runtimes_from(args), project, first_cell, progress)
 
 
 def project_from(args: argparse.Namespace) -> Project:
@@ -120,8 +136,8 @@ def setup_from(
     """Opens the source, so it may use the network. Needs the project and runtime flags."""
     project = project or project_from(args)
     locks = read_locks(args.lock) if args.lock else {}
-    runtimes = runtimes_from(args)
-    source, host = open_source(project, progress, args.repo, SourceKind(args.source)), detect_host()
+    runtimes, host = machine_from(args, project, progress)
+    source = open_source(project, progress, args.repo, SourceKind(args.source))
     given = vars(args)
     resumes = given.get("resumes") or unfinished_run(given.get("out"), host, source)
     pins = dict(resumes.revisions if resumes else {})
