@@ -23,6 +23,7 @@ from stackbisect.jobs.qualify_stored import StoredRun, read_stored
 from stackbisect.jobs.qualify_subjects import find_subject, with_labels, working_tree_named
 from stackbisect.probes.base import Probe
 from stackbisect.probes.commands import BuildAlone
+from stackbisect.qualification.events import BARE_PROJECT
 from stackbisect.qualification.verdict import Outcome
 from stackbisect.record.directory import check_usable, holds_run
 from stackbisect.runtimes.host import host_cell
@@ -101,7 +102,7 @@ def _project(args: argparse.Namespace) -> Project:
         return options.project_from(args)
     if not (args.runtime or args.matrix or args.cell):
         args.runtime = "host"
-    return Project(name="repository", repository=".")
+    return Project(name=BARE_PROJECT, repository=".")
 
 
 def _matrix(args: argparse.Namespace) -> Matrix:

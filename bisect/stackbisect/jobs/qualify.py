@@ -67,7 +67,7 @@ def qualify(
 
 
 def _announce(setup: Setup, plan: QualificationPlanned, cells: int) -> None:
-    subjects = f"{plan.project} {plan.candidate.label} against {plan.baseline.title}"
+    subjects = f"{plan.title} against {plan.baseline.title}"
     setup.progress.say(f"source: {plan.source}")
     setup.progress.say(f"qualifying {subjects}, in {count(cells, 'cell')} of {plan.matrix}")
     for warning in plan.warnings:

@@ -17,6 +17,7 @@ from stackbisect.qualification.rows import Row
 from stackbisect.qualification.verdict import Group, Qualification
 from stackbisect.record.directory import RunDirectory, holds_run, saved_run
 from stackbisect.report.bisection import Bisection, read_bisection
+from stackbisect.report.links import read_links
 from stackbisect.search.model import History, Options, Outcome
 from stackbisect.sources.history import read_history
 
@@ -110,14 +111,18 @@ def _pinned(setup: Setup, row: Row) -> Setup:
 
 
 def _with_answer(noted: GroupSearched, search: Bisection, request: Request) -> GroupSearched:
+    def label(commit: str) -> str:
+        is_tree = request.candidate.kind is Kind.WORKING_TREE and commit == request.candidate.commit
+        return "the uncommitted change" if is_tree else search.label(commit)
+
     culprits = tuple(
-        Culprit(
-            it.commit, search.label(it.commit), search.commits[it.commit].subject, it.confidence
-        )
+        Culprit(it.commit, label(it.commit), search.commits[it.commit].subject, it.confidence)
         for it in (search.conclusion.culprits if search.conclusion else ())
     )
     headline = f"{search.headline}." if culprits else f"{search.headline}. {search.reason}"
     if request.stored and search.outcome is Outcome.NO_REGRESSION:
         headline = f"{request.baseline.label} now fails in the same way: {_OF_THE_STACK}."
     lines = tuple(search.explanation.lines) if search.explanation else ()
-    return replace(noted, headline=headline, outcome=search.outcome, culprits=culprits, lines=lines)
+    links = read_links(saved_run(search.directory).journal)
+    answer = replace(noted, headline=headline, outcome=search.outcome, culprits=culprits)
+    return replace(answer, lines=lines, links=links)

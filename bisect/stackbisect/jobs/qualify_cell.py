@@ -125,7 +125,7 @@ class CellTrials:
         return timed
 
     def _time_in_pairs(self, checks: Sequence[Check]) -> None:
-        """Further batches are taken only while a slowdown is neither shown nor absent."""
+        """Further batches are taken only while a slowdown is neither shown nor ruled out."""
         timed = {check: Timed(self._cell, check, ()) for check in checks}
         order = [self._plan.baseline.commit, self._candidate]
         for _ in range(_MOST_BATCHES):
@@ -140,8 +140,8 @@ class CellTrials:
             self._journal.append(each)
 
     def _needs_more(self, timed: Timed) -> bool:
-        found = yardstick(self._plan, timed.check).in_pairs(timed.candidate, timed.baseline)
-        return found.finding is Finding.UNCLEAR or len(timed.candidate) < self._plan.rules.timings
+        stick = yardstick(self._plan, timed.check)
+        return not stick.is_settled(stick.in_pairs(timed.candidate, timed.baseline))
 
     def _is_in_doubt(self, timed: Timed, before: Side | None) -> bool:
         now = self._side(self._candidate, timed.check)

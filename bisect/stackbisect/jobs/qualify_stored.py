@@ -76,7 +76,7 @@ def read_stored(path: Path, arguments: Sequence[str]) -> StoredRun:
         samples = _samples(journal, subject.commit, cells)
         locks = {ready.cell: ready.lock for ready in journal.read(EnvironmentReady)}
         then = _flags(journal.read(RunStarted)[0].arguments)
-    except (ValueError, LookupError) as error:
+    except LookupError as error:  # A trial with no plan, or a plan with no start.
         cause = f"The journal of {path} is damaged."
         raise UsageError(cause, "Name the directory of another run.") from error
     if not samples:

@@ -7,10 +7,12 @@ from enum import StrEnum
 from stackbisect.config.matrix import Dropped
 from stackbisect.observation import Observation, Verdict
 from stackbisect.record.explanation import Line
+from stackbisect.report.links import Links
 from stackbisect.report.matrix_events import Check, PlannedCell
 from stackbisect.search.model import Outcome
 
 BUILD = Check("build")
+BARE_PROJECT = "repository"
 
 
 class Kind(StrEnum):
@@ -98,6 +100,12 @@ class QualificationPlanned:
     objections: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
+    @property
+    def title(self) -> str:
+        """A wheel's name says whose it is, and a bare repository has none."""
+        is_named = self.candidate.kind is Kind.WHEEL or self.project == BARE_PROJECT
+        return f"{'' if is_named else self.project} {self.candidate.label}".strip() or "It"
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -166,3 +174,4 @@ class GroupSearched:
     directory: str | None = None
     culprits: tuple[Culprit, ...] = ()
     lines: tuple[Line, ...] = ()
+    links: Links = field(default_factory=Links)

@@ -57,6 +57,10 @@ class Yardstick:
             return replace(timing, finding=Finding.UNCLEAR, reason=reason)
         return timing
 
+    def is_settled(self, timing: Timing) -> bool:
+        """Whether its whole interval lies on one side of what is allowed."""
+        return timing.finding is Finding.SLOWER or (timing.high or math.inf) <= self._limit
+
     def in_pairs(self, after: Sequence[float], before: Sequence[float]) -> Timing:
         """A sign test. Load that comes and goes is as likely to fall on either of a pair."""
         if unfit := _unfit(after, before):
@@ -73,6 +77,10 @@ class Yardstick:
         ratios = (median(new) / median(old), new_low / old_high, new_high / old_low)
         return self._found(after, before, ratios, paired=False)
 
+    @property
+    def _limit(self) -> float:
+        return (1 + self.slowdown) * (1 + 1e-9)  # Exactly the allowance is allowed.
+
     def _cost(self, figure: float) -> float:
         return 1 / figure if self.higher_is_better else figure
 
@@ -84,7 +92,7 @@ class Yardstick:
         paired: bool,
     ) -> Timing:
         ratio, low, high = ratios
-        limit = (1 + self.slowdown) * (1 + 1e-9)  # Exactly the allowance is allowed.
+        limit = self._limit
         over = Finding.SLOWER if low > limit else Finding.UNCLEAR
         reason = (
             f"{ratio:.2f} times the baseline's cost ({low:.2f} to {high:.2f} over "

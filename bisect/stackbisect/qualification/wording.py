@@ -16,7 +16,7 @@ _MOST_NAMED = 3
 
 
 def headline(found: Qualification) -> str:
-    candidate = f"{found.plan.project} {found.plan.candidate.label}".strip() or "It"
+    candidate = found.plan.title
     if found.outcome is Outcome.GO:
         cells = count(len(found.covers), "cell")
         on_gpus = any(case.check.device is Device.GPU for case in _with_a_result(found.entries))

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from stackbisect.observation import Observation
 from stackbisect.qualification import wording
 from stackbisect.qualification.classes import Entry, Status
+from stackbisect.qualification.events import GroupSearched
 from stackbisect.qualification.rows import Row
 from stackbisect.qualification.verdict import Group, Outcome, Qualification
-from stackbisect.report.bisection import percent
+from stackbisect.report.evidence_plots import bandwidth_plot
 from stackbisect.report.grid import Grid, GridRow, Square
+from stackbisect.report.links import Links
 from stackbisect.report.matrix_events import Check
 from stackbisect.report.matrix_names import name_checks
 from stackbisect.report.matrix_result import Standing
@@ -99,13 +102,14 @@ class CellView:
 
 class QualificationView:
     standing_of, word_of = staticmethod(standing_of), staticmethod(word_of)
-    percent, tally = staticmethod(percent), staticmethod(wording.tally)
+    tally = staticmethod(wording.tally)
 
     def __init__(self, found: Qualification) -> None:
         self._found = found
         checks = list(dict.fromkeys(entry.case.check for entry in found.entries))
         numbers = {check: number for number, check in enumerate(checks, 1)}
         self.cells = [CellView(number, row, numbers) for number, row in enumerate(found.rows, 1)]
+        self._by_id = {cell.row.cell: cell for cell in self.cells}
         self._members: dict[Check, list[Check]] = defaultdict(list)
         for check in checks:
             self._members[check.family].append(check)
@@ -121,14 +125,29 @@ class QualificationView:
         ]
         return Grid(titles, rows, _KINDS)
 
+    @property
+    def timed(self) -> list[tuple[str, str, Observation]]:
+        """The checks with bandwidth curves, the slow ones first."""
+        plotted = [it for it in self._found.entries if bandwidth_plot(it.sample.observation)]
+        return [
+            (self.anchor(it), f"{it.case.check.title} in {it.case.cell}", it.sample.observation)
+            for it in sorted(plotted, key=standing_of)
+        ]
+
+    @staticmethod
+    def links(search: GroupSearched) -> Links:
+        """A journal may come from anyone, and a link's scheme could run a script."""
+        forge = search.links.forge
+        return search.links if forge and forge.home.startswith(("https://", "http://")) else Links()
+
     def places(self, group: Group) -> list[str]:
         return wording.places(self._found, group.entries)
 
     def anchor(self, entry: Entry) -> str:
-        """Of the first in its cell that is like it, since those share an account."""
-        cell = next(cell for cell in self.cells if cell.row.cell == entry.case.cell)
-        first = next((it.entry for it in cell.sections[0] if it.entry is entry), None)
-        return cell.anchor(first) if first else f"cell-{cell.number}"
+        """That of its cell, if it shares another check's account."""
+        cell = self._by_id[entry.case.cell]
+        has_own = any(alike.entry is entry for section in cell.sections for alike in section)
+        return cell.anchor(entry) if has_own else f"cell-{cell.number}"
 
     @cached_property
     def gaps(self) -> dict[str, list[str]]:
