@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 
 from stackbisect.cli.terminal import Terminal
-from stackbisect.printing import printable_json
+from stackbisect.printing import plain, printable_json
 from stackbisect.report.digests import RESULT, SUMMARY
 
 WITH_A_RESULT = frozenset(
@@ -51,8 +51,16 @@ def delivering(args: argparse.Namespace) -> Iterator[Terminal]:
 
 def _document(terminal: Terminal) -> str | None:
     if terminal.document is not None:
-        return json.dumps(terminal.document) + "\n"  # One line, as GITHUB_OUTPUT takes it.
+        return json.dumps(_masked(terminal.document)) + "\n"  # One line, as GITHUB_OUTPUT takes it.
     return (terminal.last_run / RESULT).read_text(encoding="utf-8") if terminal.last_run else None
+
+
+def _masked(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _masked(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_masked(item) for item in value]
+    return plain(value) if isinstance(value, str) else value
 
 
 def _append_summary(summary: Path) -> None:

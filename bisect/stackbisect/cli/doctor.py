@@ -1,6 +1,7 @@
 """`stackbisect doctor`: checks this machine, with a remedy for each finding."""
 
 import argparse
+from dataclasses import asdict
 
 from rich.text import Text
 
@@ -36,5 +37,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         if check.remedy:
             terminal.console.print(Text(f"{'':<25}{printable(check.remedy)}", "dim"))
     problems = sum(check.health is Health.PROBLEM for check in checks)
+    found = [asdict(check) for check in checks]
+    terminal.document = {"schema": 1, "job": "doctor", "problems": problems, "checks": found}
     terminal.say(f"{count(problems, 'problem')} to fix." if problems else "Ready to run.")
     return ExitCode.INFRASTRUCTURE if problems else ExitCode.OK

@@ -1,8 +1,9 @@
 """`stackbisect triage GREEN_RUN RED_RUN`. What no flag says is taken from the red run's command."""
 
 import argparse
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
@@ -115,15 +116,24 @@ def _inherit(args: argparse.Namespace, red: Night, turn: Turn) -> None:
             flag = f"--{name.replace('_', '-')}"
             raise UsageError(f"{red.path} does not keep the secret in {flag}.", f"Give {flag}.")
         if name in _PATHS and value and not is_url(str(value)):
-            there = Path(red.started.directory, str(value))
             # Beside `--project horovod` there may well be a directory of that name.
-            if there.is_file() if name == "project" else there.exists():
-                value = there if isinstance(value, Path) else str(there)
+            there = _find(red, str(value), os.path.isfile if name == "project" else os.path.exists)
+            value = Path(there) if isinstance(value, Path) else there
         setattr(args, name, value)
     assert turn.red.environment
     # A lock that Docker made serves conda too, where there is no Docker.
     made_by = turn.red.environment.lock.runtime
     args.runtime = args.runtime or (None if made_by == "docker" else made_by)
+
+
+def _find(night: Night, name: str, exists: Callable[[Path], bool]) -> str:
+    """Where the run found it; or, for a run from another machine, in the checkout here."""
+    there = Path(night.started.directory, name)
+    if exists(there):
+        return str(there)
+    if Path(name).is_relative_to(night.started.directory):
+        return str(Path(name).relative_to(night.started.directory))
+    return name
 
 
 def _share_out_variables(
@@ -148,9 +158,7 @@ def _probe(args: argparse.Namespace, project: Project, red: Night, turn: Turn) -
     args.run, args.script = (getattr(args, it) if it == name else None for it in ("run", "script"))
     args.probe = [] if args.run or args.script else [name]
     if args.probe and name not in PROBES and not name.startswith("speed/"):
-        there = Path(red.started.directory, red.result.plan.matrix)
-        # A run from another machine names its files as they lie in the checkout here.
-        args.matrix = args.matrix or str(there if there.exists() else red.result.plan.matrix)
+        args.matrix = args.matrix or _find(red, red.result.plan.matrix, os.path.exists)
     return chosen_probes(args, project)[0]
 
 

@@ -1,0 +1,7 @@
+# Uploads a step for each shard of the matrix, and one that merges them. See docs/ci.md.
+# Every agent needs stackbisect on its PATH.
+steps:
+  - label: Plan the matrix
+    command: >-
+      stackbisect matrix "$BUILDKITE_COMMIT" --repo . --matrix release --list --format buildkite
+      | buildkite-agent pipeline upload
