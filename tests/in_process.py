@@ -14,11 +14,23 @@ from tests.commands import Ran
 def stackbisect(*arguments, out=None, env=None):
     argv = [*map(str, arguments), *(["--out", str(out)] if out else [])]
     printed = io.StringIO()
-    with pytest.MonkeyPatch.context() as patch, redirect_stdout(printed), redirect_stderr(printed):
+    code = _main(argv, env, printed, printed)
+    print(printed.getvalue())
+    return Ran(code, printed.getvalue(), out)
+
+
+def apart(*arguments, env=None):
+    """The exit code, the standard output and the standard error."""
+    stdout, stderr = io.StringIO(), io.StringIO()
+    code = _main([*map(str, arguments)], env, stdout, stderr)
+    print(stderr.getvalue())
+    return code, stdout.getvalue(), stderr.getvalue()
+
+
+def _main(argv, env, stdout, stderr):
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(stdout), redirect_stderr(stderr):
         patch.setattr(sys, "argv", ["stackbisect", *argv])
         patch.setattr(signal, "signal", lambda *_: None)
         for name, value in (env or {}).items():
             patch.setenv(name, value)
-        code = main(argv)
-    print(printed.getvalue())
-    return Ran(code, printed.getvalue(), out)
+        return main(argv)

@@ -36,7 +36,8 @@ def add_json_flag(parser: argparse.ArgumentParser, command: str) -> None:
 @contextmanager
 def delivering(args: argparse.Namespace) -> Iterator[Terminal]:
     """Also after an error or an interruption, if the run got as far as its reports."""
-    wants_json = getattr(args, "json", False) or getattr(args, "format", None) in _FOR_CI
+    for_ci = getattr(args, "format", None) in _FOR_CI  # It holds commands, and no secrets.
+    wants_json = for_ci or getattr(args, "json", False)
     stdout = sys.stdout
     with redirect_stdout(sys.stderr) if wants_json else nullcontext():
         terminal = Terminal()
@@ -45,13 +46,14 @@ def delivering(args: argparse.Namespace) -> Iterator[Terminal]:
         finally:
             if terminal.last_run:
                 _append_summary(terminal.last_run / SUMMARY)
-            if wants_json and (document := _document(terminal)):
+            if wants_json and (document := _document(terminal, for_ci)):
                 print(printable_json(document), end="", file=stdout, flush=True)
 
 
-def _document(terminal: Terminal) -> str | None:
+def _document(terminal: Terminal, verbatim: bool) -> str | None:
     if terminal.document is not None:
-        return json.dumps(_masked(terminal.document)) + "\n"  # One line, as GITHUB_OUTPUT takes it.
+        document = terminal.document if verbatim else _masked(terminal.document)
+        return json.dumps(document) + "\n"  # One line, as GITHUB_OUTPUT takes it.
     return (terminal.last_run / RESULT).read_text(encoding="utf-8") if terminal.last_run else None
 
 
