@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.schemas import validate
+
 STACKBISECT = [sys.executable, "-m", "stackbisect"]
 
 
@@ -18,7 +20,8 @@ class Ran:
 
     @property
     def result(self):
-        return json.loads((self.out / "result.json").read_text())
+        """Every result that a test reads is held against the published schema."""
+        return validate(json.loads((self.out / "result.json").read_text()))
 
     @property
     def blamed(self):

@@ -103,8 +103,8 @@ def _password(found: str, form: re.Pattern[str]) -> str:
 
 def _spellings(secret: str) -> set[str]:
     """A key of several lines reaches a log line by line."""
-    lines = [line.strip() for line in secret.splitlines()]
-    return {secret, unquote(secret), quote(secret, safe="", errors="replace"), *lines}
+    parts = {secret, *(line.strip() for line in secret.splitlines())}
+    return parts | {unquote(it) for it in parts} | {quote(it, "", errors="replace") for it in parts}
 
 
 def _is_distinctive(value: str) -> bool:

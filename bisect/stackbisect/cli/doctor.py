@@ -5,11 +5,12 @@ from dataclasses import asdict
 
 from rich.text import Text
 
-from stackbisect.cli import options
+from stackbisect.cli import options, supply_flags
 from stackbisect.cli.terminal import Terminal, printable
 from stackbisect.errors import ExitCode
 from stackbisect.host import detect_host
-from stackbisect.jobs.doctor import Health, examine
+from stackbisect.jobs.doctor import examine
+from stackbisect.jobs.doctor_checks import Health
 from stackbisect.runtimes.docker.runtime import DockerRuntime
 from stackbisect.wording import count
 
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--matrix", metavar="NAME|FILE", help="a matrix file, or the name of a shipped one")
     add("--cell", metavar="ID", help="whose base image to look for (default: the first)")
     add("--base-image", metavar="IMAGE", help="replaces the cell's (or STACKBISECT_BASE_IMAGE)")
+    supply_flags.add_flags(add)
     parser.set_defaults(templates=None)
 
 

@@ -17,6 +17,7 @@ from stackbisect.config.matrix import Matrix
 from stackbisect.config.project import Project
 from stackbisect.errors import ExitCode, UsageError
 from stackbisect.host import detect_host
+from stackbisect.jobs.machine import settle_machine
 from stackbisect.jobs.matrix import run_matrix
 from stackbisect.jobs.matrix_list import list_cells
 from stackbisect.jobs.matrix_plan import check_probe_names
@@ -108,8 +109,10 @@ def _list(args: argparse.Namespace, project: Project, matrix: Matrix, terminal: 
     if release := re.fullmatch(r"v?([0-9]+(\.[0-9]+)+)", args.revision or ""):
         matrix = matrix.for_release(project.name, release[1])
     offline = replace(options.runtime_options(args), offline=True)
-    runtimes = candidate_runtimes(args.runtime or AUTO, offline)
-    listed = list_cells(matrix.cells, project, runtimes, detect_host())
+    runtimes, host = candidate_runtimes(args.runtime or AUTO, offline), detect_host()
+    if matrix.cells:
+        runtimes, host = settle_machine(runtimes, project, lambda: matrix.cells[0], None)
+    listed = list_cells(matrix.cells, project, runtimes, host)
     if args.json:
         terminal.document = plan_document(matrix, listed, args.shard)
     else:

@@ -204,4 +204,5 @@ def _can_vary(runtime: str, difference: Difference) -> bool:
     """The host runtime installs nothing, and conda makes no image."""
     if runtime == "host":
         return difference.kind is Kind.VARIABLE
-    return runtime == "docker" or not (difference.kind is Kind.APT or difference.name == BASE)
+    makes_images = runtime in ("docker", "apptainer")
+    return makes_images or not (difference.kind is Kind.APT or difference.name == BASE)

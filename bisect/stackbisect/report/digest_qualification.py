@@ -8,7 +8,7 @@ from stackbisect.report.digest_checks import check_sections, shard_facts, tally,
 from stackbisect.wording import count
 
 _PASSES = ("passed", "fixed")
-_ABSENT = ("not-run", "not-applicable")
+_ABSENT = ("not-run", "not-applicable", "undecided")
 
 
 def digest_qualification(result: Document) -> Digest:
@@ -37,7 +37,7 @@ def digest_qualification(result: Document) -> Digest:
 
 
 def _case(cell: str, check: Document) -> Case:
-    state, seen = check["status"], check["candidate"] or {}
+    state, seen = check["status"], check["candidate"]
     if check["blocks"]:
         status = Status.ERROR if state in _ABSENT else Status.FAILED
     else:
@@ -47,11 +47,10 @@ def _case(cell: str, check: Document) -> Case:
     detail = "\n".join(
         f"{side}: {it['verdict']} ({it['failures']} of {count(it['runs'], 'run')} failed): "
         f"{it['summary']}"
-        for side in ("candidate", "baseline")
-        if (it := check[side])
+        for side, it in (("candidate", seen), ("baseline", check["baseline"]))
     )
-    message = check["reason"] or seen.get("summary", "")
-    return Case(cell, title_of(check), status, word, message, detail, seen.get("log"))
+    message = check["reason"] or seen["summary"]
+    return Case(cell, title_of(check), status, word, message, detail, seen["log"])
 
 
 def _side(side: Document) -> str:

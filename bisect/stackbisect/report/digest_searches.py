@@ -14,7 +14,7 @@ def digest_search(result: Document) -> Digest:
     job, outcome, headline = (
         result["job"],
         result["outcome"],
-        result.get("headline", result["reason"]),
+        result["headline"],
     )
     facts = known(
         ("Reason", result["reason"]),
