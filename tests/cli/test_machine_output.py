@@ -139,7 +139,7 @@ def test_rendering_to_another_place_leaves_the_run_alone(runs, tmp_path):
     [
         (None, "holds no journal"),
         ("", "ended before it began"),
-        ('{"event": "run-started"\n', "is damaged"),
+        ('{"event": "run-started"\n', "cannot be read"),
     ],
 )
 def test_a_directory_that_is_no_run_is_refused(tmp_path, journal, said):

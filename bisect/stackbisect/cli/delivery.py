@@ -17,7 +17,7 @@ from stackbisect.report.digests import RESULT, SUMMARY
 
 WITH_A_RESULT = frozenset(
     {"bisect", "explain", "triage", "compare", "matrix", "qualify", "resume"}
-    | {"probe", "report", "inspect", "doctor"}
+    | {"probe", "report", "inspect", "doctor", "images list"}
 )
 _FOR_CI = ("github", "buildkite")
 _SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"

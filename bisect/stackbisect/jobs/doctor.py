@@ -14,6 +14,7 @@ from stackbisect.config.project import Project, is_url
 from stackbisect.errors import InfraError, UsageError
 from stackbisect.host import Host
 from stackbisect.jobs.doctor_checks import Check, check_disk, check_gpus
+from stackbisect.jobs.doctor_checks import Health as Health
 from stackbisect.jobs.doctor_containers import check_apptainer, check_docker_and_gpus
 from stackbisect.redaction import redact
 from stackbisect.runtimes.docker.runtime import DockerRuntime

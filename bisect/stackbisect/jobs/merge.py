@@ -59,7 +59,8 @@ def _shards(numbered: Mapping[int, Part]) -> Iterator[MergedShard]:
 def _plans(parts: Sequence[Part]) -> Iterator[Line]:
     """Shards each hold the whole plan. Runs of chosen cells each hold their own part of it."""
     for alike in zip(*(part.plans for part in parts), strict=True):
-        plan = dict(max(alike, key=lambda it: str(it.get("time"))))  # A waiver may have expired since.
+        # The latest, since a waiver may have expired between two shards.
+        plan = dict(max(alike, key=lambda it: str(it.get("time"))))
         warnings = [warning for it in alike for warning in it.get("warnings", ())]
         if parts[0].taken is None and len(parts) > 1:
             warnings.append(_UNSHARDED)
