@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from stackbisect.config.shards import Shard
-from stackbisect.host import detect_host
 from stackbisect.jobs.merge_checks import cells_of, check_belong_together
 from stackbisect.jobs.merge_parts import SHARDS, Line, Part, is_plan, read_parts
 from stackbisect.jobs.rerender import rerender
@@ -33,7 +32,8 @@ def merge(paths: Sequence[Path], out: Path | None, progress: Progress) -> RunDir
         for position, part in enumerate(parts, start=1)
     }
     path = out or new_run_path(Path("reports"), "merge")
-    with open_run(path, starting(parts[0].started.job, detect_host())) as run:
+    first = numbered[min(numbered)].started
+    with open_run(path, starting(first.job, first.host)) as run:
         run.journal.append(ShardsMerged(tuple(_shards(numbered))))
         _append(run, _plans(parts))
         with progress.activity("merging") as on_percent:

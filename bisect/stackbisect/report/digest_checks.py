@@ -51,7 +51,7 @@ def check_sections(cases: Sequence[Case]) -> Iterator[Section]:
     """Failures first. Checks with the same message share a row."""
     for title, statuses in (
         ("Failures", (Status.FAILED, Status.ERROR)),
-        ("Not counted", (Status.SKIPPED,)),
+        ("Not run, or excused", (Status.SKIPPED,)),
     ):
         alike: dict[tuple[str, str], list[Case]] = defaultdict(list)
         for case in (it for it in cases if it.status in statuses):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from stackbisect.printing import plain
 
-_PLAIN_WORD = re.compile(r"(?!www\.)\(?[^\W_]+(?:[.'+/-][^\W_]+)*\)?[.,:;]?")
+_PLAIN_WORD = re.compile(r"(?!www\.)\(?[^\W_]+(?:[.'+/-][^\W_]+)*%?\)?[.,:;]?")
+_NAME_IN_PROSE = re.compile(r"(\(?)([\w./-]*\w)(\)?[.,:;]?)")
 
 
 def block(content: str, language: str = "text") -> str:
@@ -23,7 +24,7 @@ def code(content: str) -> str:
 def text(content: str) -> str:
     """On one line. Odd words are set as code: a backslash does not stop an @mention or a #1."""
     words = _clean(content).split()
-    line = " ".join(word if _PLAIN_WORD.fullmatch(word) else code(word) for word in words)
+    line = " ".join(map(_word, words))
     return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", line)  # It would start a list.
 
 
@@ -32,6 +33,13 @@ def table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [[text(it).replace("|", "\\|") for it in row] for row in (columns, *rows)]
     lines.insert(1, ["---"] * len(columns))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _word(word: str) -> str:
+    if _PLAIN_WORD.fullmatch(word):
+        return word
+    name = _NAME_IN_PROSE.fullmatch(word)
+    return f"{name[1]}{code(name[2])}{name[3]}" if name else code(word)
 
 
 def _clean(content: str) -> str:
