@@ -20,6 +20,7 @@ from stackbisect.errors import UsageError
 from stackbisect.record.attempts import Memory
 from stackbisect.record.events import EnvironmentReady, RunStarted
 from stackbisect.record.journal import Journal
+from stackbisect.record.shards import hosts_by_cell, read_sharding
 from stackbisect.runtimes.lock import Lock
 
 _JOURNAL = "journal.jsonl"
@@ -65,6 +66,9 @@ class RunDirectory:
         cells = {ready.cell: asdict(ready.lock) for ready in self.journal.read(EnvironmentReady)}
         host = asdict(self.journal.read(RunStarted)[0].host)
         document = {"schema": 1, "host": host, "cells": cells}
+        if read_sharding(self.journal).merged:  # `host` is then only the first shard's.
+            hosts = hosts_by_cell(self.journal, list(cells))
+            document["hosts"] = {cell: asdict(it) for cell, it in hosts.items()}
         write_atomically(self.path / _LOCK, json.dumps(document, indent=1) + "\n")
 
 
