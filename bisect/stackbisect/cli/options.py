@@ -14,7 +14,7 @@ from stackbisect.config.project import Project, load_project
 from stackbisect.errors import UsageError
 from stackbisect.host import Host
 from stackbisect.jobs.machine import settle_machine
-from stackbisect.jobs.resuming import PinnedSource, unfinished_run
+from stackbisect.jobs.resuming import PinnedSource, unfinished_run, why_not_resume
 from stackbisect.jobs.setup import Held, Setup
 from stackbisect.probes.base import Probe
 from stackbisect.probes.commands import BuildAlone
@@ -137,9 +137,11 @@ def setup_from(
     project = project or project_from(args)
     locks = read_locks(args.lock) if args.lock else {}
     runtimes, host = machine_from(args, project, progress)
+    resumes = getattr(args, "resumes", None)
+    if resumes and (reason := why_not_resume(resumes, host)):
+        raise UsageError(f"{args.out} cannot be resumed: {reason}.", "Start its command again.")
     source = open_source(project, progress, args.repo, SourceKind(args.source))
-    given = vars(args)
-    resumes = given.get("resumes") or unfinished_run(given.get("out"), host, source)
+    resumes = resumes or unfinished_run(getattr(args, "out", None), host, source)
     pins = dict(resumes.revisions if resumes else {})
     return Setup(
         project,

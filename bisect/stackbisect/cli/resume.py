@@ -4,12 +4,11 @@ import argparse
 import os
 from pathlib import Path
 
-from stackbisect.cli import options
 from stackbisect.cli.main import parse_command
 from stackbisect.cli.supply_flags import supplied
 from stackbisect.cli.terminal import Terminal
 from stackbisect.errors import ExitCode, UsageError
-from stackbisect.jobs.resuming import enclosing_run, why_not_resume
+from stackbisect.jobs.resuming import enclosing_run
 from stackbisect.record.directory import saved_run
 from stackbisect.record.events import RunStarted
 from stackbisect.runtimes.differences import MASK
@@ -33,9 +32,6 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     command, stored = parse_command(started.arguments[0], started.arguments[1:])
     vars(stored).update(out=path, resumes=started)
     with supplied(stored):
-        _, host = options.machine_from(stored, options.project_from(stored), None)
-        if reason := why_not_resume(started, host):
-            raise UsageError(f"{path} cannot be resumed: {reason}.", _AFRESH)
         return ExitCode(command.run(stored, terminal))
 
 
