@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stackbisect.record.bisection import PullRequestsFound, RangeListed
 from stackbisect.search.model import Culprit, History
 from stackbisect.sources.forge import forge_of
-from stackbisect.sources.repository import Repository
+from stackbisect.sources.repository import GIT_VARIABLES, Repository
 from stackbisect.sources.source import Source
 
 
@@ -15,7 +15,9 @@ def list_range(source: Source, history: History) -> RangeListed:
         RangeListed.shorten([history.old, *reversed(list(history.parents))]),
         any(len(parents) > 1 for parents in history.parents.values()) or bool(history.merge_bases),
         forge,
-        RangeListed.shorten(_unpushed(source, history) if forge else []),
+        RangeListed.shorten(
+            _made_here(source, history) + _unpushed(source, history) if forge else []
+        ),
     )
 
 
@@ -45,6 +47,13 @@ def _merges_of(commit: str, history: History) -> list[str]:
     while (parents := history.parents.get(at, ())) and parents[0] in reaching:
         at = parents[0]
     return [at] if at != commit else []
+
+
+def _made_here(source: Source, history: History) -> list[str]:
+    """Such as those that stand for release archives, or for a working tree."""
+    author = f"--author=<{GIT_VARIABLES['GIT_AUTHOR_EMAIL']}>"
+    walk = (history.new, history.old, "--not", f"{history.old}^@", "--")
+    return source.mirror.git("rev-list", author, *walk).split()
 
 
 def _unpushed(source: Source, history: History) -> list[str]:

@@ -33,7 +33,7 @@ def bandwidth_plot(observation: Observation) -> Plot | None:
 def _steps(table: Table) -> Plot | None:
     """A row for what was expected, and one for each rank that saw something else."""
     rows = [(name, values[:_MOST_POINTS]) for name, *values in table.rows[:_MOST_SERIES]]
-    return _against_expected(table.title, rows, table.columns[1 : _MOST_POINTS + 1], joined=True)
+    return _against_expected(rows, table.columns[1 : _MOST_POINTS + 1], joined=True)
 
 
 def _results(table: Table) -> Plot | None:
@@ -42,11 +42,11 @@ def _results(table: Table) -> Plot | None:
     rows = table.rows[:_MOST_POINTS]
     series = [(table.columns[at], [row[at] for row in rows]) for at in (expected, observed)]
     names = tuple(f"row {number}" for number, _ in enumerate(rows, 1))
-    return _against_expected(table.title, series, names, joined=False)
+    return _against_expected(series, names, joined=False)
 
 
 def _against_expected(
-    title: str, rows: list[tuple[str, list[str]]], names: tuple[str, ...], joined: bool
+    rows: list[tuple[str, list[str]]], names: tuple[str, ...], joined: bool
 ) -> Plot | None:
     series = []
     for name, values in rows:
@@ -56,7 +56,8 @@ def _against_expected(
         return None
     whole = all(len(it.points) == len(names) for it in series)
     note = "" if whole else "What is not a finite number is not drawn."
-    return Plot(title, series, [Rule(name, x) for x, name in enumerate(names)], note=note)
+    ticks = [Rule(name, x) for x, name in enumerate(names)]
+    return Plot("Expected against observed", series, ticks, note=note)
 
 
 def _bandwidth(table: Table, observation: Observation) -> Plot | None:

@@ -64,6 +64,16 @@ class Grid:
     def is_wide(self) -> bool:
         return len(self.columns) > _MOST_PLAIN_COLUMNS
 
+    @cached_property
+    def has_room_for_words(self) -> bool:
+        """A wide grid spells out its failures only while they are in a few columns."""
+        return sum(check.standing < Standing.GOOD for check in self.checks) <= _MOST_PLAIN_COLUMNS
+
+    @cached_property
+    def across(self) -> list[tuple[Square | None, ...]]:
+        """The squares of each of `cells`, in the order of `checks`."""
+        return list(zip(*(check.squares for check in self.checks), strict=True))
+
     @property
     def is_turned(self) -> bool:
         return self.is_wide and len(self.rows) <= _MOST_CELLS_ACROSS

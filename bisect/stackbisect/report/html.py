@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2.bccache import Bucket, BytecodeCache
 
 from stackbisect.cache import write_atomically
 from stackbisect.record.directory import RunDirectory
@@ -22,11 +23,28 @@ from stackbisect.wording import count, duration
 _FILES = ("result.json", "lock.json", "journal.jsonl")
 
 
+class _Compiled(BytecodeCache):
+    """A job writes its page many times, and compiling the templates is most of that work."""
+
+    def __init__(self) -> None:
+        self._code: dict[str, bytes] = {}
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        bucket.bytecode_from_string(self._code.get(bucket.key, b""))
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        self._code[bucket.key] = bucket.bytecode_to_string()
+
+
+_COMPILED = _Compiled()
+
+
 def write_page(run: RunDirectory, template: str, checks: int = 0, /, **values: object) -> None:
     """`checks` is how many the page lists; the more there are, the less room each one gets."""
     templates = shipped("reports/templates")
     environment = Environment(
         loader=FileSystemLoader(templates),
+        bytecode_cache=_COMPILED,
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

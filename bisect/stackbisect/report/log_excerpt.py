@@ -11,26 +11,22 @@ from stackbisect.report.visible import without_colours
 
 _BEFORE, _AFTER, _END = 8, 24, 8
 _LONGEST_LINE = 240
-_WINDOW = 1 << 16
-_CHUNK = 1 << 20
-_MOST_FALSE_ALARMS = 2000
-# A plain search for these is a hundred times as fast as the pattern, which then has the last word.
-_HINTS = (
-    b"rror",
-    b"RROR",
-    b"Traceback",
-    b"atal",
-    b"ATAL",
-    b"FAIL",
-    b"fault",
-    b"undefined ",
-    b"WARN",
-)
-_ERROR = re.compile(
-    r"(?<![\w/.=-])(?:[Ee]rror|ERROR|[Ff]atal|FATAL)(?::| \d| at | in |\]| [A-Z])"
-    r"|\b[A-Z]\w*Error(?::|$)|^Traceback|\bTraceback \(most|\bFAIL(?:ED)?\b|Segmentation fault"
-    r"|undefined (?:reference|symbol)|NCCL WARN"
-)
+_WINDOW = 1 << 12
+_CHUNK = 1 << 16
+# Each starts with plain letters, which is many times as fast to find as one pattern for them all.
+_ERRORS = [
+    re.compile(pattern)
+    for pattern in (
+        rb"rror(?:(?<=[Ee]rror)[:\x1b]|(?<=\bError) (?:\d|at |in )|(?<=\wError)\r?\n)",
+        rb"Traceback \(most",
+        rb"ERROR\b(?<!\wERROR)",
+        rb"FA(?:IL(?:ED)?|TAL)\b(?<!_FAIL)(?<!_FAILED)(?<!_FATAL)",
+        rb"fatal:",
+        rb"Segmentation fault",
+        rb"undefined (?:reference|symbol)",
+        rb"NCCL WARN",
+    )
+]
 
 
 @dataclass(frozen=True)
@@ -44,8 +40,11 @@ class LogLine:
 
 @dataclass(frozen=True)
 class Excerpt:
+    """`searched` is how many bytes were looked through for an error."""
+
     lines: tuple[LogLine, ...]
     size: int
+    searched: int = 0
 
     @property
     def is_cut(self) -> bool:
@@ -63,26 +62,29 @@ def read_excerpt(log: Path, failed: bool) -> Excerpt:
             return Excerpt((), 0)
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             error = _first_error(content) if failed else None
-            return Excerpt(tuple(_cut(content, error)), size)
+            return Excerpt(tuple(_cut(content, error)), size, (error or size) if failed else 0)
 
 
 def _first_error(content: mmap.mmap) -> int | None:
-    """Where its line starts."""
-    alarms = 0
-    for start in range(0, len(content), _CHUNK):
-        chunk = content[start : start + _CHUNK + max(map(len, _HINTS))]
-        places = {hint: chunk.find(hint) for hint in _HINTS}
-        while places := {hint: at for hint, at in places.items() if at >= 0}:
-            hint = min(places, key=places.__getitem__)
-            at = start + places[hint]
-            begin, end = content.rfind(b"\n", 0, at) + 1, _line_end(content, at)
-            near = _plain(content[max(begin, at - _LONGEST_LINE) : min(end, at + _LONGEST_LINE)])
-            if content[begin : begin + 2] != b"$ " and _ERROR.search(near):
-                return begin
-            if (alarms := alarms + 1) > _MOST_FALSE_ALARMS:
-                return None
-            places[hint] = chunk.find(hint, min(end, at + _LONGEST_LINE) - start)
+    """A line that starts with `$` is a command, and may hold any word."""
+    at = 0
+    while at < len(content):
+        stop = _line_end(content, min(at + _CHUNK, len(content)))
+        if (found := _earliest(content, at, stop + 1)) is None:
+            at = stop + 1
+        elif content[(start := _line_start(content, found)) : start + 2] == b"$ ":
+            at = _line_end(content, found) + 1
+        else:
+            return found
     return None
+
+
+def _earliest(content: mmap.mmap, start: int, stop: int) -> int | None:
+    first = None
+    for pattern in _ERRORS:
+        if found := pattern.search(content, start, stop if first is None else first):
+            first = found.start()
+    return first
 
 
 def _cut(content: mmap.mmap, error: int | None) -> Iterator[LogLine]:
@@ -90,7 +92,7 @@ def _cut(content: mmap.mmap, error: int | None) -> Iterator[LogLine]:
         spans = [(0, _BEFORE), (_lines_back(content, len(content), _AFTER), _AFTER)]
     else:
         spans = [
-            (_lines_back(content, error, _BEFORE), _BEFORE + 1 + _AFTER),
+            (_lines_back(content, _line_start(content, error), _BEFORE), _BEFORE + 1 + _AFTER),
             (_lines_back(content, len(content), _END), _END),
         ]
     at, number = 0, 1
@@ -103,8 +105,13 @@ def _cut(content: mmap.mmap, error: int | None) -> Iterator[LogLine]:
             if at >= len(content):
                 return
             end = _line_end(content, at)
-            yield LogLine(number, _shown(content[at : min(end, at + _WINDOW)]), at == error)
+            here = error if error is not None and at <= error < end else None
+            yield LogLine(number, _shown(content, at, end, here), here is not None)
             at, number = end + 1, number + 1
+
+
+def _line_start(content: mmap.mmap, at: int) -> int:
+    return content.rfind(b"\n", 0, at) + 1
 
 
 def _line_end(content: mmap.mmap, at: int) -> int:
@@ -114,7 +121,7 @@ def _line_end(content: mmap.mmap, at: int) -> int:
 
 def _lines_back(content: mmap.mmap, at: int, lines: int) -> int:
     for _ in range(lines):
-        at = content.rfind(b"\n", 0, max(at - 1, 0)) + 1
+        at = _line_start(content, max(at - 1, 0))
     return at
 
 
@@ -123,16 +130,17 @@ def _count_lines(content: mmap.mmap, start: int, stop: int) -> int:
     return sum(content[at : min(at + _CHUNK, stop)].count(b"\n") for at in chunks)
 
 
-def _plain(line: bytes) -> str:
-    return without_colours(line.decode(errors="replace")).rstrip("\r")
-
-
-def _shown(line: bytes) -> str:
+def _shown(content: mmap.mmap, start: int, end: int, error: int | None) -> str:
     """Masked before it is cut, since half a URL would no longer look like one."""
-    text = redact(_plain(line))
+    first = start if error is None else max(start, error - _WINDOW)
+    text = _plain(content[first : min(end, first + 2 * _WINDOW)])
     if len(text) <= _LONGEST_LINE:
         return text
-    error = _ERROR.search(text)
-    start = max(error.start() - _LONGEST_LINE // 3, 0) if error else 0
-    stop = start + _LONGEST_LINE
-    return f"{'… ' * (start > 0)}{text[start:stop]}{' …' * (stop < len(text))}"
+    lead = len(_plain(content[first:error])) if error else 0
+    begin = max(lead - _LONGEST_LINE // 2, 0)
+    stop = begin + _LONGEST_LINE * (1 if error is None else 2)
+    return f"{'… ' * (begin > 0)}{text[begin:stop]}{' …' * (stop < len(text))}"
+
+
+def _plain(line: bytes) -> str:
+    return redact(without_colours(line.decode(errors="replace")).rstrip("\r"))

@@ -12,6 +12,8 @@ _MOST_NAMES = 6
 
 def name_checks(checks: Collection[Check], every: Sequence[Check]) -> str:
     """A whole family of `every` is `family/*`, and all of them on a device "every GPU check"."""
+    if len(checks) == 1:
+        return next(iter(checks)).title
     chosen = set(checks)
     if len(chosen) == len(every) > 2:
         return "every check"

@@ -73,7 +73,7 @@ class Entry:
     def is_unexpected_pass(self) -> bool:
         return self.verdict is Verdict.PASS and bool(self.expected)
 
-    @property
+    @cached_property
     def standing(self) -> Standing:
         if self.is_unexpected_failure:
             return Standing.BAD

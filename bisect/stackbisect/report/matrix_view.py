@@ -16,6 +16,7 @@ from stackbisect.wording import count
 
 _MOST_COLUMNS = 5
 _MOST_CELLS_NAMED = 3
+_KIND_OF = {standing: standing.name.lower() for standing in Standing}
 _KINDS = {"bad": "Failed", "unsure": "In doubt", "good": "Passed", "absent": "Not run"}
 
 
@@ -32,7 +33,8 @@ class Tally:
     @property
     def words(self) -> str:
         """Such as "pass", "5 pass" or "2/5 wrong"."""
-        total = len(self.entries)
+        if (total := len(self.entries)) == 1:
+            return self.entries[0].word
         words = Counter(it.word for it in self.entries if it.standing is self.standing)
         word = "fail" if len(words) > 1 and self.standing is Standing.BAD else next(iter(words))
         number = words.total() if word == "fail" else words[word]
@@ -61,7 +63,7 @@ class CellView:
         self._numbers = {check: index for index, check in enumerate(row.entries, 1)}
         self._entries = sorted(row.entries.values(), key=lambda entry: entry.standing)
         self.standing = self._entries[0].standing if self._entries else Standing.ABSENT
-        families: dict[Check, list[Entry]] = {check.family: [] for check in row.entries}
+        families: dict[Check, list[Entry]] = defaultdict(list)
         for entry in self._entries:
             families[entry.check.family].append(entry)
         self.tallies = {family: Tally(tuple(entries)) for family, entries in families.items()}
@@ -95,7 +97,7 @@ class CellView:
     def square(self, family: Check) -> Square | None:
         if (tally := self.tallies.get(family)) is None:
             return None
-        kinds = frozenset(entry.standing.name.lower() for entry in tally.entries)
+        kinds = frozenset(_KIND_OF[entry.standing] for entry in tally.entries)
         return Square(tally.standing, tally.words, self.anchor(tally.entries[0].check), kinds)
 
     @cached_property

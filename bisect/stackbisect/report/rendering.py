@@ -10,6 +10,7 @@ from stackbisect.report.bisection_files import write_bisection_files
 from stackbisect.report.inquiry import write_inquiry_files
 from stackbisect.report.matrix import write_matrix_files
 from stackbisect.report.probe_files import write_probe_files
+from stackbisect.report.qualification_files import write_qualification_files
 
 _WRITERS: dict[str, Callable[[RunDirectory], None]] = {
     "axis": write_axis_files,
@@ -17,6 +18,7 @@ _WRITERS: dict[str, Callable[[RunDirectory], None]] = {
     "compare": write_inquiry_files,
     "matrix": write_matrix_files,
     "probe": write_probe_files,
+    "qualify": write_qualification_files,
     "report": write_probe_files,
     "triage": write_inquiry_files,
 }

@@ -17,7 +17,8 @@ _PAGE_BYTES = 9_000_000
 _BYTES_A_CHECK = 420
 _LEAST, _MOST = 400_000, 4_000_000
 _SHARES = {"first of a kind": 0.35, "failure": 0.3, "rest": 0.25, "summary": 0.1}
-_LOG_BYTES_FOR_ONE, _DEAREST_LOG = 64, 100_000  # Searching a log takes time, so it takes room.
+_MOST_SEARCHED, _SHORT_LOG = 100_000_000, 50_000  # Bytes of logs: about a second's work.
+_COUNTING_IS_FASTER = 10
 _LONG_SUMMARY, _SHORT_SUMMARY = 2000, 110
 
 
@@ -39,8 +40,8 @@ class Room:
         if share is None:
             self.ran_out = True
             return Markup()
-        searched, markup = self._searched, caller()
-        self._left[share] -= _size(markup) + self._searched - searched
+        markup = caller()
+        self._left[share] -= _size(markup)
         return markup
 
     def brief(self, text: str) -> str:
@@ -61,15 +62,19 @@ class Room:
         return self._anchors.get(log)
 
     def excerpt(self, log: str, failed: bool) -> Excerpt | None:
-        """None if the log is gone, or lies outside the run: a journal may come from anyone."""
+        """None if there is no time for the log, or it is gone, or it lies outside the run: a
+        journal may come from anyone."""
         try:
             file = (self._run / log).resolve()
             if not (file.is_relative_to(self._run) and file.is_file()):
                 return None
+            if self._searched > _MOST_SEARCHED and file.stat().st_size > _SHORT_LOG:
+                self.ran_out = True
+                return None
             found = read_excerpt(file, failed)
         except (OSError, ValueError, RuntimeError):
             return None
-        self._searched += min(found.size // _LOG_BYTES_FOR_ONE, _DEAREST_LOG)
+        self._searched += found.searched + found.size // _COUNTING_IS_FASTER
         if found.lines and (failed or not found.is_cut):  # A failure needs the cut at its error.
             self._anchors[log] = f"log-{len(self._anchors) + 1}"
         return found
