@@ -4,6 +4,7 @@ import pytest
 
 from tests.in_process import stackbisect
 from tests.packages import matrix_of, package_index, tiny_project
+from tests.schemas import validate
 
 GAUGE = "import sb_gauge\nassert sb_gauge.ok, 'the gauge is off'\n"
 
@@ -33,6 +34,8 @@ def test_the_release_is_found_with_one_build_and_what_it_drags_along(axis):
     page = (ran.out / "index.html").read_text()
     assert "sb-gauge 1.3 is the culprit" in page and "sb-needle 1.0 added" in page
     assert (ran.out / "reproducer/reproduce.sh").exists()
+    validate(ran.result, closed=True)
+    assert "found: sb-gauge 1.3 is the culprit" in (ran.out / "summary.md").read_text()
 
 
 def test_a_release_that_cannot_be_installed_hides_the_answer(axis):

@@ -1,8 +1,11 @@
+import json
 import shutil
 
 import pytest
 
 from stackbisect.cli.main import main
+from tests.in_process import apart
+from tests.schemas import validate
 
 pytest_plugins = ["tests.binaries.samples"]
 
@@ -92,3 +95,14 @@ def test_file_names_stay_text(inspect, samples, tmp_path):
     assert "[bold]\\x1b[2J.so: 5 kernels" in output
     (tmp_path / "\x1b[2J.so").touch()
     assert "\x1b" not in output + inspect(tmp_path)[1]
+
+
+def test_json_gives_each_kernels_code_and_the_verdict(samples):
+    flags = [samples["faulty-with-vendor.so"], "--gpu", "V100", "--json"]
+
+    code, printed, said = apart("inspect", *flags)
+
+    found = validate(json.loads(printed), "listing", closed=True)
+    (kernel,) = (it for it in found["kernels"] if it["name"] == "scale_buffer_k")
+    assert (code, found["verdict"], "at-risk: " in said) == (1, "at-risk", True)
+    assert (kernel["at_risk_on"], "sm_70" in kernel["relocatable"]) == (["V100"], True)

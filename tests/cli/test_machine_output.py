@@ -1,8 +1,11 @@
 """result.json, junit.xml, summary.md and `--json`, of real runs; and `report DIR`."""
 
 import json
+import os
 import shutil
 import sys
+import time
+from subprocess import PIPE, Popen
 
 import pytest
 from jsonschema import Draft202012Validator, ValidationError
@@ -10,6 +13,7 @@ from junitparser import JUnitXml
 
 from stackbisect.resources import shipped
 from tests.cells import CHECK, Tiny, kill_after
+from tests.commands import STACKBISECT
 from tests.in_process import apart, stackbisect
 from tests.schemas import validate
 
@@ -178,3 +182,26 @@ def test_the_listings_follow_their_schema(runs):
     cells, probes, turned, kernels = (validate(it, "listing", closed=True) for it in printed)
     assert cells["cells"][0]["why_not"] and "allreduce/sum" in probes["probes"]
     assert ([it["cell"] for it in turned["turned_red"]], kernels["kernels"]) == (["c"], [])
+
+
+def test_an_interrupted_run_prints_what_it_has_and_so_does_its_resumption(
+    tmp_path, empty_cache, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)  # `resume` changes it.
+    tiny, once = Tiny.make(tmp_path, "ab"), tmp_path / "once"
+    check = f"[ $CELL = a ] || [ -e {once} ] || {{ touch {once}; sleep 600; }}"
+    command = [*STACKBISECT, "matrix", *tiny.flags, "--run", check, "--out", tmp_path / "run"]
+
+    with Popen([*command, "--json"], stdout=PIPE, env=os.environ | tiny.path) as process:
+        while process.poll() is None and not once.exists():
+            time.sleep(0.05)
+        process.terminate()
+        stopped = validate(json.load(process.stdout), closed=True)
+
+    assert (process.returncode, stopped["outcome"], is_red(tmp_path / "run")) == (
+        130,
+        "stopped",
+        True,
+    )
+    _, printed, _ = apart("resume", tmp_path / "run", "--json", env=tiny.path)
+    assert (json.loads(printed)["outcome"], is_red(tmp_path / "run")) == ("passed", False)

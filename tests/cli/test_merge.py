@@ -145,3 +145,25 @@ def test_triage_takes_the_host_of_the_shard_that_turned_red(tiny):
 def test_a_shard_that_cannot_be_is_refused(shard):
     ran = stackbisect("matrix", "--list", f"--shard={shard}")
     assert (ran.code, "is not I/N" in ran.text) == (2, True)
+
+
+def test_a_merged_run_is_a_stored_baseline(tiny):
+    tiny.repo.commit({"broken": "a\n"})
+    baseline = tiny.merge("baseline", *tiny.shards("shards", 2, "matrix")).out
+    tiny.repo.commit({"broken": "c\n"})
+
+    ran = tiny.run("out", "qualify", "HEAD", "--baseline", baseline, "--no-explain")
+
+    statuses = [cell["checks"][-1]["status"] for cell in ran.result["cells"]]
+    assert (ran.code, statuses) == (1, ["fixed", "passed", "new-failure"])
+
+
+def test_a_merged_qualification_leads_to_the_bisections_of_its_shards(tiny):
+    culprit = tiny.repo.line(3, {1: {"broken": "c\n"}})[1]
+    shards = tiny.shards("shards", 2, "qualify", "HEAD", "--baseline", "start", "--no-explain")
+
+    merged = tiny.merge("merged", *shards)
+
+    assert (merged.code, merged.result["outcome"], merged.blamed) == (1, "no-go", [culprit])
+    (group,) = validate(merged.result, closed=True)["groups"]
+    assert (merged.out / group["bisection"]["directory"] / "index.html").is_file()
