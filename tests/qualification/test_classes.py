@@ -41,6 +41,7 @@ def classed(candidate, baseline, **more):
         ("bbb", "bbb", Status.NOT_RUN, True),
         ("bbb", "ppp", Status.NEW_FAILURE, True),
         ("www", "l", Status.NEW_FAILURE, True),
+        ("www", "i", Status.UNDECIDED, True),
         ("wcw", "www", Status.NEW_FAILURE, True),
         ("www", "wpp", Status.KNOWN_FAILURE, False),
         ("w" * 10, "w" + "p" * 9, Status.NEW_FAILURE, True),
@@ -89,6 +90,6 @@ def test_hardware_is_alike_whatever_its_names_and_drivers():
         return Host("Linux", "x86_64", 8, (), driver, (HostGpu(uuid, model, 80),), "EPYC")
 
     ours, twin, other = node("1", "A100", "550"), node("2", "A100", "535"), node("3", "A30", "550")
-    described = [describe_hardware(it, True) for it in ([ours], [twin], [other], [ours, twin])]
+    described = [describe_hardware(it, True) for it in ((ours,), (twin,), (other,), (ours, twin))]
     assert described[0] == described[1] == "8 cores of EPYC, 1 x A100"
     assert len(set(described)) == 3

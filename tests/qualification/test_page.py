@@ -27,7 +27,7 @@ def test_the_verdict_comes_first_and_each_square_leads_to_its_evidence(no_go, pa
     page.goto((no_go.out / "index.html").as_uri())
 
     assert "is a no-go: 1 new failure; the culprit is" in page.inner_text("h1")
-    culprit = page.locator(".group .culprit")
+    culprit = page.locator(".blamed")
     assert MARKUP in culprit.inner_text() and culprit.bounding_box()["y"] < 800
     assert page.locator("img").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= 390

@@ -100,9 +100,10 @@ def test_cells_of_another_stack_are_paired_and_no_commit_is_blamed_for_it(releas
 
 def test_a_stored_failure_of_another_command_excuses_nothing(releases):
     releases.commit(fails("old"))
-    stored = releases.matrix("HEAD", run="sh ./check.sh")
+    stored = releases.matrix("HEAD", run="sh ./check.sh", cells=["a", "b"])
     ran = releases.qualify(baseline=stored)
     assert (ran.code, "made with another --run" in ran.text) == (1, True)
+    assert "covered 1 more cell, such as b" in ran.text
 
 
 def test_stored_timings_are_confirmed_in_pairs_and_only_on_like_hardware(releases):

@@ -97,7 +97,7 @@ def plan_qualification(setup: Setup, request: Request) -> QualificationPlanned:
         tuple(name for name in asked if _is_a_rate(name, table.higher_is_better)),
         matrix.dropped,
         tuple(_objections(request.matrix, matrix)),
-        tuple(_warnings(setup, request, matrix)),
+        (*_warnings(setup, matrix), *(request.stored.warnings(cells) if request.stored else ())),
     )
 
 
@@ -185,7 +185,7 @@ def _objections(whole: Matrix, kept: Matrix) -> Iterator[str]:
         yield f"Every CUDA cell is dropped, as is {lost[0]}: {reasons[lost[0]]}."
 
 
-def _warnings(setup: Setup, request: Request, matrix: Matrix) -> Iterator[str]:
+def _warnings(setup: Setup, matrix: Matrix) -> Iterator[str]:
     yield from matrix.warnings
     for index, cells in enumerate(matrix.policy.optional):
         if not cells:
@@ -193,4 +193,3 @@ def _warnings(setup: Setup, request: Request, matrix: Matrix) -> Iterator[str]:
     for cell in matrix.cells if setup.locks else ():
         if cell.id not in setup.locks:
             yield f"the lock has no cell {cell.id}, so its packages are not pinned"
-    yield from request.stored.warnings if request.stored else ()

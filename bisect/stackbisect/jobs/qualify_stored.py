@@ -25,6 +25,7 @@ from stackbisect.redaction import redact
 from stackbisect.report.matrix_events import MatrixPlanned, PlannedCell
 from stackbisect.runtimes.lock import Lock
 from stackbisect.sources.source import Source
+from stackbisect.wording import count
 
 _PROBE_FLAGS = ("run", "script")
 _TIMING_FLAGS = ("ranks", "sizes", "launcher", "env", "metric")
@@ -42,9 +43,12 @@ class StoredRun:
     samples: Mapping[str, Sequence[Sample]]
     other_flags: tuple[str, ...]
 
-    @property
-    def warnings(self) -> list[str]:
-        return [f"the stored run was made with another --{flag}" for flag in self.other_flags]
+    def warnings(self, cells: Sequence[PlannedCell]) -> Iterator[str]:
+        for flag in self.other_flags:
+            yield f"the stored run was made with another --{flag}"
+        paired = {counterpart(cell.id, cell.axes, self.axes) for cell in cells}
+        if gone := [name for name in self.axes if name not in paired]:
+            yield f"the stored run covered {count(len(gone), 'more cell')}, such as {gone[0]}"
 
     def read_for(self, cell: PlannedCell) -> BaselineRead | None:
         """The result of another command or script says nothing of today's."""

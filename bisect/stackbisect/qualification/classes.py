@@ -110,7 +110,9 @@ def _failed(case: Case, rules: Rules) -> Entry:
     for failure in rest:
         if novelty := _why_new(case, failure):
             reason = novelty + _lapsed(failure.observation, case)
-            return Entry(case, Status.NEW_FAILURE, reason, failure, True, used)
+            spoiled = case.baseline.shown.observation.verdict is Verdict.INFRA
+            status = Status.UNDECIDED if spoiled else Status.NEW_FAILURE
+            return Entry(case, status, reason, failure, True, used)
     if stuck := next((it for it in rest if _never_started(it.observation)), None):
         reason = f"the check cannot start: {stuck.observation.summary}"
         return Entry(case, Status.NOT_RUN, reason, stuck, True, used)

@@ -1,9 +1,9 @@
 """The runs of one check on one side, and the hardware that they ran on."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from stackbisect.host import Host
 from stackbisect.observation import Device, Observation, Verdict
@@ -61,7 +61,7 @@ def signature_of(sample: Sample) -> str:
 
 def sample_of(trial: TrialRan, host: Host) -> Sample:
     """`host` is the run's, for a trial that names no nodes."""
-    hosts = [node.host for node in trial.nodes] or [host]
+    hosts = tuple(node.host for node in trial.nodes) or (host,)
     hardware = describe_hardware(hosts, trial.device is Device.GPU) if trial.ran else ""
     check = Check(trial.probe, trial.device)
     return Sample(check, trial.observation, trial.log, trial.seconds, hardware)
@@ -74,7 +74,8 @@ def by_check(samples: Iterable[Sample]) -> dict[Check, Side]:
     return {check: Side(tuple(each)) for check, each in grouped.items()}
 
 
-def describe_hardware(hosts: Sequence[Host], with_gpus: bool) -> str:
+@lru_cache(maxsize=256)
+def describe_hardware(hosts: tuple[Host, ...], with_gpus: bool) -> str:
     """Equal for like machines: no names, UUIDs or drivers."""
 
     def one(host: Host) -> str:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 
 from stackbisect.observation import Device
 from stackbisect.qualification.classes import Case, Entry, Status
@@ -63,8 +64,9 @@ def places(found: Qualification, entries: Sequence[Entry]) -> list[str]:
     for entry in entries:
         checks[entry.case.cell].append(entry.case.check)
     cells: dict[str, list[str]] = defaultdict(list)
+    name = cache(name_checks)  # Most cells have the same checks.
     for cell, own in checks.items():
-        cells[name_checks(own, found.row(cell).scope.cell.checks)].append(cell)
+        cells[name(tuple(own), found.row(cell).scope.cell.checks)].append(cell)
     return [f"{names} in {_some_cells(ids, len(found.rows))}" for names, ids in cells.items()]
 
 

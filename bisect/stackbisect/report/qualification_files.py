@@ -14,13 +14,16 @@ from stackbisect.record.directory import RunDirectory
 from stackbisect.report.html import write_page
 from stackbisect.report.qualification_view import QualificationView
 
+_MOST_INDENTED = 2000  # Python indents JSON slowly.
+
 
 def write_qualification_files(run: RunDirectory) -> None:
     write_qualification_reports(run, read_qualification(run.journal))
 
 
 def write_qualification_reports(run: RunDirectory, found: Qualification) -> None:
-    write_atomically(run.path / "result.json", json.dumps(_document(found), indent=1) + "\n")
+    indent = 1 if len(found.entries) <= _MOST_INDENTED else None
+    write_atomically(run.path / "result.json", json.dumps(_document(found), indent=indent) + "\n")
     view = QualificationView(found)
     write_page(run, "qualification.html.j2", len(found.entries), found=found, view=view)
 
