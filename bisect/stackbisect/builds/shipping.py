@@ -4,8 +4,9 @@ import json
 import platform
 import tarfile
 import tempfile
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -31,12 +32,16 @@ class UnfitBuildError(Exception):
 @dataclass(frozen=True)
 class _Label:
     """`places` are the compiling machine's directories, by their roles. `whole_cpu` has all the
-    flags of its CPU, if the compiler was told to use whatever it found there."""
+    flags of its CPU, if the compiler was told to use whatever it found there.
+
+    `sent` gives each label a checksum of its own: a registry never replaces a damaged blob.
+    """
 
     name: str
     made: Made
     places: Mapping[str, str]
     whole_cpu: Flags = ()
+    sent: float = field(default_factory=time.time)
 
 
 _LABEL = TypeAdapter(_Label)

@@ -46,7 +46,8 @@ class Fetch:
                 except StackbisectError as error:
                     self._failed(cell.id, error)
             store = current_store()
-            self.failures.extend(InfraError(it, "") for it in (store.refused if store else ()))
+            for refusal in dict.fromkeys(store.refused if store else ()):
+                self._failed("store", InfraError(refusal, "Mend the store, and fetch again."))
             if self.failures:
                 raise IncompleteFetchError(self.failures)
 

@@ -30,21 +30,26 @@ def current_store() -> Store | None:
 
 def is_registry(location: str) -> bool:
     """As Docker tells a host from a path: by a dot or a port."""
-    return bool(re.match(rf"{_HOST}/", location)) and not Path(location).is_dir()
+    return bool(re.match(rf"{_HOST}(/|$)", location)) and not _starts_at_a_directory(location)
 
 
 def checked_location(location: str) -> str:
     """A repository as it is, and a directory by its absolute path."""
     if is_registry(location) and re.fullmatch(rf"{_HOST}(?:/{_PART})+", location):
         return location
-    if is_registry(location) or "://" in location:
+    is_elsewhere = re.match(r"[^/]+:", location) and not _starts_at_a_directory(location)
+    if is_registry(location) or is_elsewhere:  # Such as a URL, or scp's HOST:PATH.
         raise UsageError(f"{redact(location)!r} is no name for a store.", _REMEDY)
-    path = Path(location).expanduser().resolve()
+    path = Path(os.path.realpath(os.path.expanduser(location)))  # noqa: PTH111 (It never raises.)
     # A share that is not mounted must not become a folder on this machine's own disk.
     if not (path.is_dir() or (path.parent.is_dir() and not path.exists())):
         missing = path if path.exists() else path.parent
         raise UsageError(f"The store cannot be at {path}: {missing} is no directory.", _REMEDY)
     return str(path)
+
+
+def _starts_at_a_directory(location: str) -> bool:
+    return Path(location.partition("/")[0]).is_dir()
 
 
 @cache
