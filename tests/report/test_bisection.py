@@ -56,6 +56,7 @@ def test_the_first_screen_has_the_answer_without_javascript(ran, history, open_r
     page = open_report(ran.out, java_script_enabled=False, viewport=screen)
 
     assert page.inner_text("h1") == "v2 is the culprit"
+    assert f"Bisection from {history[1][0][:10]} to" in page.inner_text(".about")
     assert history[1][7] in page.inner_text(".culprit")
     assert page.inner_text(".confidence").startswith("99.")
     assert page.inner_text(".diff .place") == f"{PATH}:2"
@@ -92,6 +93,17 @@ def test_each_trial_has_its_log_and_a_command_that_repeats_it(ran, open_report):
     command = failed.locator(".command").inner_text()
     assert command == whole.read_text().partition("\n")[0].removeprefix("$ ")
     assert subprocess.run(["sh", "-n", "-c", command]).returncode == 0
+
+
+def test_repeats_share_a_line_that_opens_to_each_run(ran, open_report):
+    page = open_report(ran.out, java_script_enabled=False)
+    runs = sum(trial["label"] == "v2" for trial in ran.events("trial-ran"))
+
+    repeats = page.locator(".repeats", has=page.locator("code", has_text="v2")).first
+    assert f"v2 \N{MULTIPLICATION SIGN} {runs}" in repeats.inner_text()
+    assert repeats.locator(".trial:visible").count() == 0
+    repeats.locator("summary").first.click()
+    assert repeats.locator(".trial:visible").count() == runs > 1
 
 
 def test_the_commit_and_its_pull_request_link_to_the_forge(ran, history, open_report):

@@ -17,6 +17,7 @@ from stackbisect.jobs.bisect import Request, bisect
 from stackbisect.jobs.experiment import Method
 from stackbisect.jobs.setup import Setup
 from stackbisect.probes.base import Probe
+from stackbisect.record.bisection import BARE_PROJECT
 from stackbisect.record.directory import check_usable
 from stackbisect.report.bisection import Bisection
 from stackbisect.runtimes.host import host_cell
@@ -141,7 +142,7 @@ def _project(args: argparse.Namespace) -> Project:
         return options.project_from(args)
     if not (args.runtime or args.matrix or args.cell or args.axis):
         args.runtime = "host"
-    return Project(name="repository", repository=".")
+    return Project(name=BARE_PROJECT, repository=".")
 
 
 def _matrix_cell(args: argparse.Namespace, project: Project) -> Cell | None:

@@ -7,6 +7,8 @@ from stackbisect.search.model import Conclusion, Find
 from stackbisect.sources.forge import Forge
 from stackbisect.sources.repository import CommitInfo
 
+BARE_PROJECT = "repository"  # The name of a project that has no project file.
+
 
 @dataclass(frozen=True)
 class BisectionPlanned:

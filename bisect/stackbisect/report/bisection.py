@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stackbisect.observation import Verdict
 from stackbisect.record.bisection import (
+    BARE_PROJECT,
     BisectionConcluded,
     BisectionPlanned,
     ProbeChosen,
@@ -52,6 +53,13 @@ class Bisection:
     @property
     def outcome(self) -> Outcome:
         return self.conclusion.outcome if self.conclusion else Outcome.INCONCLUSIVE
+
+    @property
+    def title(self) -> str:
+        if self.plan is None:
+            return "Bisection"
+        whose = "" if self.plan.project == BARE_PROJECT else f" of {self.plan.project}"
+        return f"Bisection{whose} from {self.plan.old.label} to {self.plan.new.label}"
 
     @property
     def finding(self) -> str:

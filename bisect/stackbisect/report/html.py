@@ -15,6 +15,7 @@ from stackbisect.record.events import RunStarted
 from stackbisect.report.bisection import percent
 from stackbisect.report.evidence_plots import bandwidth_plot, plot_of
 from stackbisect.report.explanation import as_diff
+from stackbisect.report.repeats import repeats_of
 from stackbisect.report.room import Room
 from stackbisect.report.visible import visible
 from stackbisect.resources import shipped
@@ -58,6 +59,7 @@ def write_page(run: RunDirectory, template: str, checks: int = 0, /, **values: o
         "room": Room(run.path, checks),
         "files": [name for name in _FILES if (run.path / name).exists()],
         "as_diff": as_diff,
+        "repeats_of": repeats_of,
         "plot_of": plot_of,
         "bandwidth_plot": bandwidth_plot,
         "script": script,
