@@ -263,3 +263,11 @@ def test_bad_input_is_refused_before_a_run_starts(releases, given, message):
     releases.commit()
     ran = releases.qualify(**given)
     assert (ran.code, message in ran.text, ran.out.exists()) == (2, True, False)
+
+
+def test_a_waiver_is_not_called_needless_while_its_cell_has_not_run(releases):
+    releases.commit()
+    matrix = {"cells": ["a", "b"], "more": waiver()}
+
+    assert "excused nothing" in releases.qualify(**matrix).text
+    assert "excused nothing" not in releases.qualify("--cell", "a", **matrix).text

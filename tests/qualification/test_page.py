@@ -38,7 +38,10 @@ def test_the_verdict_comes_first_and_each_square_leads_to_its_evidence(no_go, pa
         assert page.locator(target).count() if target[0] == "#" else (no_go.out / target).exists()
 
     rows = page.locator(".grid tr[data-cell]:visible th")
-    assert rows.all_inner_texts()[0] == "new"
+    assert rows.all_inner_texts() == ["new", "gpu", "known", "fine"]
+    assert page.locator(".cell h3").all_inner_texts() == ["new", "gpu", "known", "fine"]
+    page.get_by_label("Blocks a go").check()
+    assert rows.all_inner_texts() == ["new", "gpu"]
     page.check("#show-known-failure")
     assert rows.all_inner_texts() == ["known"]
     page.click(".grid a:has-text('known failure')")

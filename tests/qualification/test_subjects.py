@@ -45,6 +45,7 @@ def test_uncommitted_changes_are_qualified_and_the_checkout_is_left_alone(releas
     assert (ran.code, ran.result["candidate"]["kind"]) == (1, "working-tree")
     assert ran.blamed == [ran.result["candidate"]["commit"]]
     assert "the culprit is the uncommitted change" in ran.text
+    assert "culprit: the uncommitted change (confidence" in ran.text
     assert files_of(tree) == before
 
 

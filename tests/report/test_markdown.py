@@ -21,6 +21,10 @@ def test_a_block_holds_exactly_its_text(content):
     assert [(it.type, it.content) for it in parse(block(content))] == [("fence", f"{content}\n")]
 
 
+def test_punctuation_stays_outside_code():
+    assert text("(a_b.py:12). Expected <n>, got <n>") == "(`a_b.py:12`). Expected `<n>`, got `<n>`"
+
+
 @seeded
 @given(texts.filter(str.strip), st.sampled_from([code, text]))
 def test_a_line_has_its_words_and_no_markup(content, write):

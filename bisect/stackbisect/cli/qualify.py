@@ -23,8 +23,8 @@ from stackbisect.jobs.qualify_stored import StoredRun, read_stored
 from stackbisect.jobs.qualify_subjects import find_subject, with_labels, working_tree_named
 from stackbisect.probes.base import Probe
 from stackbisect.probes.commands import BuildAlone
-from stackbisect.qualification.events import BARE_PROJECT
 from stackbisect.qualification.verdict import Outcome
+from stackbisect.record.bisection import BARE_PROJECT
 from stackbisect.record.directory import check_usable, holds_run
 from stackbisect.runtimes.host import host_cell
 from stackbisect.search.model import Options

@@ -10,6 +10,7 @@ from stackbisect.qualification.classes import Entry, Status
 from stackbisect.qualification.events import GroupSearched
 from stackbisect.qualification.verdict import Outcome, Qualification
 from stackbisect.report.bisection import percent
+from stackbisect.report.explanation import as_diff
 from stackbisect.report.qualification_view import word_of
 
 _MOST_ITEMS = 20
@@ -56,9 +57,10 @@ def _groups(found: Qualification, run: Path) -> Iterator[str]:
 
 def _search(search: GroupSearched, run: Path) -> Iterator[str]:
     for it in search.culprits:
-        yield f"  culprit: {it.label} {it.subject} (confidence {percent(it.confidence)})"
-    for line in search.lines[:_MOST_LINES]:
-        yield f"    {line.path}{f':{line.line}' if line.line else ''}: {line.text.strip()}"
+        name = f"{it.label} {it.subject}".rstrip()
+        yield f"  culprit: {name} (confidence {percent(it.confidence)})"
+    for mark, text in as_diff(search.first_lines):
+        yield f"      {mark} {text.strip()}" if mark in ("+", "-") else f"    {text}"
     if not search.culprits:
         yield f"  {search.headline}"
     if search.directory:

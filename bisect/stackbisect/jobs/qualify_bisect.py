@@ -111,12 +111,13 @@ def _pinned(setup: Setup, row: Row) -> Setup:
 
 
 def _with_answer(noted: GroupSearched, search: Bisection, request: Request) -> GroupSearched:
-    def label(commit: str) -> str:
-        is_tree = request.candidate.kind is Kind.WORKING_TREE and commit == request.candidate.commit
-        return "the uncommitted change" if is_tree else search.label(commit)
+    def named(commit: str, confidence: float) -> Culprit:
+        if request.candidate.kind is Kind.WORKING_TREE and commit == request.candidate.commit:
+            return Culprit(commit, "the uncommitted change", "", confidence)
+        return Culprit(commit, search.label(commit), search.commits[commit].subject, confidence)
 
     culprits = tuple(
-        Culprit(it.commit, label(it.commit), search.commits[it.commit].subject, it.confidence)
+        named(it.commit, it.confidence)
         for it in (search.conclusion.culprits if search.conclusion else ())
     )
     headline = f"{search.headline}." if culprits else f"{search.headline}. {search.reason}"

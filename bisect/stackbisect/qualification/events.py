@@ -6,13 +6,14 @@ from enum import StrEnum
 
 from stackbisect.config.matrix import Dropped
 from stackbisect.observation import Observation, Verdict
-from stackbisect.record.explanation import Line
+from stackbisect.record.bisection import BARE_PROJECT
+from stackbisect.record.explanation import Line, Lines
 from stackbisect.report.links import Links
 from stackbisect.report.matrix_events import Check, PlannedCell
 from stackbisect.search.model import Outcome
 
 BUILD = Check("build")
-BARE_PROJECT = "repository"
+_FIRST_LINES = 8
 
 
 class Kind(StrEnum):
@@ -175,3 +176,8 @@ class GroupSearched:
     culprits: tuple[Culprit, ...] = ()
     lines: tuple[Line, ...] = ()
     links: Links = field(default_factory=Links)
+
+    @property
+    def first_lines(self) -> Lines:
+        files = {line.path for line in self.lines}
+        return Lines(len(self.lines), len(files), self.lines[:_FIRST_LINES])

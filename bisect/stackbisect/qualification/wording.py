@@ -101,11 +101,13 @@ def _blame(found: Qualification) -> str:
 
 
 def _of_waivers(found: Qualification) -> Iterator[str]:
+    """A waiver whose cells did not all run may still be needed."""
+    unfinished = {row.cell for row in found.rows if not row.finished}
     for index, use in enumerate(found.waivers):
         name = f"policy.waiver[{index}] ({use.waiver.reason})"
         if use.expired:
             yield f"{name} expired on {use.waiver.expires}, and excuses nothing"
-        elif not use.checks:
+        elif not use.checks and unfinished.isdisjoint(use.waiver.cells):
             yield f"{name} excused nothing in this run"
 
 

@@ -13,12 +13,14 @@ _MOST_CELLS_ACROSS = 8
 
 @dataclass(frozen=True)
 class Square:
-    """`anchor` is the ID of its evidence. `kinds` are the keys of `Grid.kinds` that show it."""
+    """`anchor` is the ID of its evidence. `kinds` are the keys of `Grid.kinds` that show it.
+    One that `blocks` comes before the others of its standing."""
 
     standing: Standing
     words: str
     anchor: str
     kinds: frozenset[str]
+    blocks: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class GridRow:
     def standing(self) -> Standing:
         return min((it.standing for it in self.squares if it), default=Standing.ABSENT)
 
+    @property
+    def urgency(self) -> tuple[Standing, bool]:
+        return self.standing, not any(it.blocks for it in self.squares if it)
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -49,7 +55,7 @@ class Grid:
     @cached_property
     def cells(self) -> list[GridRow]:
         """Failures first."""
-        return sorted(self.rows, key=lambda row: row.standing)
+        return sorted(self.rows, key=lambda row: row.urgency)
 
     @cached_property
     def checks(self) -> list[GridRow]:
@@ -58,7 +64,7 @@ class Grid:
             GridRow(name, "", [cell.squares[index] for cell in self.cells])
             for index, name in enumerate(self.columns)
         )
-        return sorted(turned, key=lambda row: row.standing)
+        return sorted(turned, key=lambda row: row.urgency)
 
     @property
     def is_wide(self) -> bool:

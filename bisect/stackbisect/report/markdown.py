@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from stackbisect.printing import plain
 
 _PLAIN_WORD = re.compile(r"(?!www\.)\(?[^\W_]+(?:[.'+/-][^\W_]+)*%?\)?[.,:;]?")
-_NAME_IN_PROSE = re.compile(r"(\(?)([\w./-]*\w)(\)?[.,:;]?)")
+_NAME_IN_PROSE = re.compile(r"(\(?)([\w./:-]*\w|<\w+>)(\)?[.,:;]?)")
 
 
 def block(content: str, language: str = "text") -> str:

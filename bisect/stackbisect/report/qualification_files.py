@@ -127,4 +127,5 @@ def _side(side: Side, shown: Sample) -> dict[str, object]:
         "runs": side.runs,
         "failures": len(side.failures),
         "log": shown.log,
+        "seconds": round(sum(sample.seconds for sample in side.samples), 3),
     }

@@ -21,6 +21,7 @@ from stackbisect.report.matrix_result import Standing
 _STANDINGS = {Outcome.GO: Standing.GOOD, Outcome.NO_GO: Standing.BAD}
 _RANKS = {status: rank for rank, status in enumerate(Status)}
 _KINDS = {
+    "blocking": "Blocks a go",
     **{status.value: status.words.capitalize() for status in Status},
     Status.NEW_FAILURE.value: "New failures",
     Status.KNOWN_FAILURE.value: "Known failures",
@@ -35,6 +36,11 @@ def standing_of(entry: Entry) -> Standing:
         return Standing.ABSENT
     is_good = entry.status in (Status.PASSED, Status.FIXED) and not entry.is_flaky
     return Standing.GOOD if is_good else Standing.UNSURE
+
+
+def _urgency(entry: Entry) -> tuple[Standing, bool, int]:
+    """A required check that did not run matters more than a known failure."""
+    return standing_of(entry), not entry.blocks, _RANKS[entry.status]
 
 
 def word_of(entry: Entry) -> str:
@@ -56,11 +62,11 @@ class Alike:
 class CellView:
     def __init__(self, number: int, row: Row, numbers: dict[Check, int]) -> None:
         self.number, self.row, self._numbers = number, row, numbers
-        self._entries = sorted(row.entries, key=lambda it: (standing_of(it), _RANKS[it.status]))
+        self._entries = sorted(row.entries, key=_urgency)
         self.families: dict[Check, list[Entry]] = defaultdict(list)
         for entry in self._entries:
             self.families[entry.case.check.family].append(entry)
-        self.standing = min(map(standing_of, self._entries), default=Standing.ABSENT)
+        self.urgency = min(map(_urgency, self._entries), default=(Standing.ABSENT, True, 0))
 
     def anchor(self, entry: Entry) -> str:
         return f"c{self.number}-{self._numbers[entry.case.check]}"
@@ -73,7 +79,9 @@ class CellView:
         counted = sum(entry.status is not Status.NOT_APPLICABLE for entry in entries)
         number = f"{alike}/{counted} " if alike < counted else f"{alike} " if counted > 1 else ""
         kinds = {it.status.value for it in entries} | {"flaky" for it in entries if it.is_flaky}
-        return Square(standing_of(first), number + word, self.anchor(first), frozenset(kinds))
+        kinds |= {"blocking"} if first.blocks else set()
+        anchor = self.anchor(first)
+        return Square(standing_of(first), number + word, anchor, frozenset(kinds), first.blocks)
 
     @cached_property
     def sections(self) -> tuple[list[Alike], list[Alike], list[Alike]]:
