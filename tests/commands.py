@@ -27,6 +27,10 @@ class Ran:
     def blamed(self):
         return [culprit["commit"] for culprit in self.result["culprits"]]
 
+    @property
+    def compiled(self):
+        return sum(build["compiled"] for build in self.events("build-ended"))
+
     def events(self, kind):
         lines = (self.out / "journal.jsonl").read_text().splitlines()
         return [event for event in map(json.loads, lines) if event["event"] == kind]

@@ -15,6 +15,7 @@ pytest_plugins = [
     "tests.browser",
     "tests.dockerd",
     "tests.registry",
+    "tests.runtimes.docker.slim_cell",
     "tests.skips",
     "tests.slurm",
     "tests.stacks",

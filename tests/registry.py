@@ -17,7 +17,8 @@ def serving_registry(directory, **settings):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     storage = {"filesystem": {"rootdirectory": str(directory / "registry")}}
-    config = {"version": "0.1", "storage": storage, "http": {"addr": address}, **settings}
+    http = {"addr": address, **settings.pop("http", {})}
+    config = {"version": "0.1", "storage": storage, "http": http, **settings}
     (directory / "registry.yml").write_text(json.dumps(config))
     log = directory / "registry.log"
     argv = ["docker-registry", "serve", directory / "registry.yml"]

@@ -65,10 +65,6 @@ def machines(tmp_path):
     return Machines(tmp_path)
 
 
-def compiled(ran):
-    return sum(build["compiled"] for build in ran.events("build-ended"))
-
-
 @pytest.mark.parametrize("through", ["a directory", "a registry"])
 def test_a_range_compiled_on_one_machine_is_bisected_on_another(machines, through, request):
     if through == "a registry":
@@ -76,21 +72,21 @@ def test_a_range_compiled_on_one_machine_is_bisected_on_another(machines, throug
     culprit = machines.repo.line(3, {1: {"verdict": "false"}})[1]
     assert machines.compile("good", "HEAD").code == 0
     ran = machines.run("bisect", "good", "HEAD", "--no-explain")
-    assert (ran.blamed, compiled(ran)) == ([culprit], 0)
+    assert (ran.blamed, ran.compiled) == ([culprit], 0)
 
 
 def test_a_program_finds_its_libraries_at_their_new_place(machines):
     machines.repo.commit({"build.sh": _BUILD + _LINKED})
     machines.compile()
     ran = machines.run("matrix", check="linked")
-    assert (ran.code, compiled(ran)) == (0, 0)
+    assert (ran.code, ran.compiled) == (0, 0)
 
 
 def test_a_build_with_its_place_compiled_in_is_compiled_again(machines):
     machines.repo.commit({"build.sh": _BUILD + _COMPILED_IN})
     machines.compile()
     ran = machines.run("matrix", check="linked")
-    assert (ran.code, compiled(ran), "linked has the path" in ran.text) == (0, 1, True)
+    assert (ran.code, ran.compiled, "linked has the path" in ran.text) == (0, 1, True)
 
 
 @pytest.mark.parametrize(
@@ -109,8 +105,8 @@ def test_a_damaged_entry_is_refused_compiled_again_and_replaced(machines, part, 
     file = machines.entry()[part]
     file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
     ran = machines.run("matrix")
-    assert (ran.code, compiled(ran), "is damaged" in ran.text) == (0, 1, True)
-    assert compiled(machines.run("matrix")) == 0
+    assert (ran.code, ran.compiled, "is damaged" in ran.text) == (0, 1, True)
+    assert machines.run("matrix").compiled == 0
 
 
 def test_no_commit_is_blamed_for_a_damaged_or_misplaced_entry(machines):
@@ -123,7 +119,7 @@ def test_no_commit_is_blamed_for_a_damaged_or_misplaced_entry(machines):
     shutil.copy(names[culprit], names["next"])
     names["good"].write_text("")
     ran = machines.run("bisect", "good", "HEAD", "--no-explain")
-    assert (ran.blamed, compiled(ran), "holds another build" in ran.text) == ([culprit], 2, True)
+    assert (ran.blamed, ran.compiled, "holds another build" in ran.text) == ([culprit], 2, True)
 
 
 def test_a_registrys_damaged_blobs_are_not_used_again(machines, registry, tmp_path):
@@ -139,7 +135,7 @@ def test_a_registrys_damaged_blobs_are_not_used_again(machines, registry, tmp_pa
         if b'"schemaVersion"' not in (data := blob.read_bytes()):
             blob.write_bytes(data[::-1])
     assert "is damaged" in on_the_same_machine().text
-    assert compiled(machines.run("matrix")) == 0
+    assert machines.run("matrix").compiled == 0
 
 
 def test_a_failed_build_is_not_stored(machines):
@@ -172,7 +168,7 @@ def test_a_build_serves_only_cpus_that_run_it(machines, monkeypatch, theirs, our
     machines.compile()
     have(ours)
     ran = machines.run("matrix")
-    assert (ran.code, compiled(ran), note in ran.text) == (0, builds, True)
+    assert (ran.code, ran.compiled, note in ran.text) == (0, builds, True)
 
 
 def test_an_empty_flag_sets_the_variable_aside(machines, empty_cache):

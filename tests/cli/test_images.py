@@ -1,7 +1,3 @@
-import json
-import shutil
-import socket
-import subprocess
 import uuid
 from pathlib import Path
 
@@ -28,26 +24,6 @@ def cell(on_docker, monkeypatch):
     on_docker.client.images.get(company_base(on_docker)).tag(name)
     yield f'id = "own"\nimage = "{name}"'
     on_docker.command("rmi", name, check=False)
-
-
-@pytest.fixture
-def registry(tmp_path):
-    if not shutil.which("docker-registry"):
-        pytest.skip("docker-registry is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
-    config = {"version": "0.1", "storage": storage, "http": {"addr": address}}
-    (tmp_path / "registry.yml").write_text(json.dumps(config))
-    log = tmp_path / "registry.log"
-    argv = ["docker-registry", "serve", tmp_path / "registry.yml"]
-    with log.open("w") as out, subprocess.Popen(argv, stdout=out, stderr=out) as server:
-        while "listening on" not in log.read_text():
-            with pytest.raises(subprocess.TimeoutExpired):
-                server.wait(0.1)
-        yield f"{address}/team/stacks"
-        server.kill()
-    shutil.rmtree(tmp_path / "registry", ignore_errors=True)
 
 
 def images(*arguments, **more):

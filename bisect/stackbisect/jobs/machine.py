@@ -49,6 +49,15 @@ def settle_machine(
     return (docker,), host
 
 
+def is_remote(runtimes: tuple[Runtime, ...]) -> bool:
+    """Of the runtimes that `settle_machine` left."""
+    if runtimes[0].name != "docker":
+        return False
+    from stackbisect.runtimes.docker.runtime import DockerRuntime
+
+    return isinstance(runtimes[0], DockerRuntime) and runtimes[0].is_remote()
+
+
 def _unseen() -> Host:
     return Host("a remote Docker daemon's", "", 1, ())
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from stackbisect.config.cell import Cell
 from stackbisect.jobs.errand import passing_run, require_build
+from stackbisect.jobs.machine import is_remote
 from stackbisect.jobs.setup import Setup
 from stackbisect.jobs.workbench import open_workbench
 from stackbisect.runtimes.base import Task
@@ -27,4 +28,6 @@ def open_shell(setup: Setup, cell: Cell, commit: str, command: Sequence[str]) ->
             reads=exposure.reads,
             gpus=bench.gpus.uuids,
         )
+        if is_remote(setup.runtimes):
+            setup.progress.say(f"the daemon gets a copy of {task.cwd}, and changes to it are lost")
         return bench.stack.environment.attach(task)

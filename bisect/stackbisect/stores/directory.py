@@ -32,6 +32,10 @@ class DirectoryBackend:
         with self._explained("written"), _replacing(self._names / name) as file:
             file.write(manifest.as_bytes())
 
+    def withdraw(self, name: str) -> None:
+        with suppress(OSError):  # This machine may be one that only reads.
+            (self._names / name).unlink()
+
     def read_blob(self, blob: Blob) -> Iterator[bytes]:
         path = self._blobs / blob.sha256
         with self._explained("read"), suppress(FileNotFoundError), path.open("rb") as file:

@@ -10,6 +10,7 @@ from typing import IO
 from stackbisect.archives import BadArchiveError, unpack
 from stackbisect.cache import work_directory
 from stackbisect.errors import InfraError
+from stackbisect.stores.directory import DirectoryBackend
 from stackbisect.stores.manifest import OCI_MANIFEST, Blob, Manifest
 from stackbisect.stores.store import DamagedEntryError, Store
 
@@ -23,6 +24,7 @@ class StoredImage:
     """`layers` are the hashes of the layers' contents, as `docker inspect` shows them."""
 
     store: Store
+    tag: str
     manifest: Manifest
     labels: Mapping[str, str]
     variables: tuple[str, ...]
@@ -36,9 +38,7 @@ class StoredImage:
         """A directory that both `docker load`, as an archive, and Apptainer read."""
         blobs = directory / "blobs/sha256"
         blobs.mkdir(parents=True)
-        for blob in {self.manifest.config, *self.manifest.layers}:
-            with (blobs / blob.sha256).open("wb") as file:
-                self.store.copy(blob, file)
+        self._copy_blobs(blobs)
         config = self.manifest.config.model_copy(update={"media_type": _CONFIG_TYPE})
         layers = tuple(
             blob.model_copy(update={"media_type": _layer_type(blobs / blob.sha256)})
@@ -64,6 +64,17 @@ class StoredImage:
                 if path.is_file():
                     path.unlink()  # Or the disk would hold the image twice.
 
+    def _copy_blobs(self, directory: Path) -> None:
+        try:
+            for blob in {self.manifest.config, *self.manifest.layers}:
+                with (directory / blob.sha256).open("wb") as file:
+                    self.store.copy(blob, file)
+        except DamagedEntryError:
+            # A machine that has the image reads no layers, and puts it in only if its name is gone.
+            if isinstance(self.store.backend, DirectoryBackend):
+                self.store.backend.withdraw(self.tag)
+            raise
+
 
 def find_image(store: Store, tag: str) -> StoredImage | None:
     if not (manifest := store.manifest(tag)):
@@ -74,7 +85,7 @@ def find_image(store: Store, tag: str) -> StoredImage | None:
         labels, variables = dict(settings.get("Labels") or {}), tuple(settings.get("Env") or ())
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise DamagedEntryError(store, f"{tag} is no image") from error
-    return StoredImage(store, manifest, labels, variables, layers)
+    return StoredImage(store, tag, manifest, labels, variables, layers)
 
 
 def put_saved_image(store: Store, saved: IO[bytes], tags: Collection[str]) -> None:

@@ -32,7 +32,7 @@ def plan_parcels(task: Task) -> tuple[tuple[Mount, ...], tuple[Volume, ...]]:
     writes = _absolute([task.cwd, *task.writes])
     reads = _absolute(_with_only_borrowed_mirrors(task))
     reads |= {path.resolve() for path in reads}
-    paths = sorted(it for it in writes | reads if writes.isdisjoint(it.parents))
+    paths = sorted(it for it in writes | reads if not any(_brings(top, it) for top in writes))
     copied, volumes = [], []
     for mount in (Mount(path, path in writes) for path in paths):
         refuse_to_hide_the_image(mount.path)
@@ -58,6 +58,12 @@ def files_under(top: Path) -> Iterator[Path]:
 
 def _absolute(paths: Iterable[Path]) -> set[Path]:
     return {Path(os.path.normpath(path.absolute())) for path in paths if path.exists()}
+
+
+def _brings(top: Path, path: Path) -> bool:
+    """Whether `path` is among the `files_under` another."""
+    cache = cache_directory("work").parent
+    return top in path.parents and not (top in cache.parents and path.is_relative_to(cache))
 
 
 def _overlap(one: Path, other: Path) -> bool:
