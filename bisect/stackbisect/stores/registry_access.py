@@ -69,8 +69,9 @@ class RegistryAccess:
                 return self._session().request(
                     method, url, data=data, headers=named, stream=True, timeout=_SECONDS
                 )
-        except requests.exceptions.SSLError:
-            if not (self._on_loopback and url.startswith("https:") and path.startswith("/")):
+        except requests.exceptions.SSLError as error:
+            may_be_plain = self._on_loopback and url.startswith("https:") and path.startswith("/")
+            if not may_be_plain or "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise
         self._site = f"http://{self._host}"
         return self._send(method, path, body, headers)
