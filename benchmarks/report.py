@@ -1,12 +1,16 @@
-"""How long the report of 500 cells and 20 probes takes to write, and how large it is.
+"""How long `stackbisect report` takes for 500 cells and 20 probes, and how large the page is.
 
 The runs are made up, with parts as large as a real run's: a lock of 150 packages for each cell,
-and a command and a proof of 3 kB for each check. Every failure differs from every other.
+and a command and a proof of 3 kB for each check. Every failure differs from every other. In a
+qualification the baseline passes, and a check that fails has run three times on each side.
 """
 
 import json
+import os
 import random
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import asdict
@@ -15,10 +19,17 @@ from pathlib import Path
 
 from stackbisect.host import Host
 from stackbisect.observation import Device, Observation, Table, Verdict
+from stackbisect.qualification.events import (
+    CellChecked,
+    Kind,
+    QualificationPlanned,
+    Rules,
+    Scope,
+    Subject,
+)
 from stackbisect.record.directory import RunDirectory
-from stackbisect.record.events import EnvironmentReady, RunStarted, TrialRan
+from stackbisect.record.events import EnvironmentReady, RunFinished, RunStarted, TrialRan
 from stackbisect.report.matrix_events import Check, MatrixPlanned, PlannedCell
-from stackbisect.report.rendering import render
 from stackbisect.runtimes.lock import CondaPackage, Lock
 
 AXES = {
@@ -28,38 +39,57 @@ AXES = {
     "GPU": ["v100", "t4", "a100", "l4", "h100"],
 }
 CELL_ID = "cuda{}-torch{}-py{}-gcc11-{}"
+OLD, NEW = (Subject(Kind.REVISION, it * 40, f"v{it}") for it in "12")
 CHECKS = tuple(Check(f"probe-{letter}", Device.GPU) for letter in "abcdefghijklmnopqrst")
 PACKAGES = tuple(CondaPackage(f"p{it}", "1.0", "h0_0", "p" * 50, "0" * 64) for it in range(150))
 PROOF = {f"fact {it}": "/a/library" * 8 for it in range(15)}
 NOISE = "[1,0]<stdout>: NCCL INFO Channel 00/02 : 0 1 via P2P/IPC, with no error so far\n" * 12_500
 
 
-def write_run(path: Path, failing: float, locks: bool = True) -> RunDirectory:
+def write_run(path: Path, job: str, failing: float, locks: bool = True) -> RunDirectory:
     """`failing` is the share of checks that fail. Each has a log of 2 MB, its error halfway."""
     (path / "logs").mkdir(parents=True)
     run, chance = RunDirectory(path), random.Random(1).random
-    cells = [
+    cells = tuple(
         PlannedCell(CELL_ID.format(*it), CHECKS, (), dict(zip(AXES, it, strict=True)))
         for it in product(*AXES.values())
-    ]
-    run.journal.append(RunStarted("matrix", ("matrix",), "0", Host("Linux", "x86_64", 2, ())))
-    run.journal.append(MatrixPlanned("m.toml", "horovod", "git", "0" * 40, "v1", (*cells,), (), ()))
+    )
+    run.journal.append(RunStarted(job, (job,), "0", Host("Linux", "x86_64", 2, ())))
+    run.journal.append(_plan(job, cells))
     lines = []
     for number, cell in enumerate(cells):
         if locks:
             run.journal.append(
                 EnvironmentReady(cell.id, Lock("conda", {"python": PACKAGES}), 1, "")
             )
+        if job == "qualify":
+            run.journal.append(CellChecked(cell.id))
         for check in CHECKS:
-            log = f"logs/{number:03}-{check.probe}-v1-{cell.id}.log"
+            log = f"logs/{number:03}-{check.probe}-v2-{cell.id}.log"
             seen = _wrong(f"{number}{check.probe}") if chance() < failing else _right()
-            where = (cell.id, "0" * 40, "v1", check.probe, check.device)
-            trial = asdict(TrialRan(*where, seen, True, 1, log))
-            lines.append(json.dumps({"event": "trial-ran", **trial}) + "\n")
+            trials = [_trial(cell, NEW, check, seen, log)]
+            if job == "qualify":
+                trials.append(_trial(cell, OLD, check, _right(), log))
+                trials *= Rules().repeats if seen.verdict.is_failure else 1
+            lines += trials
             _link_log(path, log)
     with (path / "journal.jsonl").open("a") as journal:
         journal.writelines(lines)
+    run.journal.append(RunFinished())
     return run
+
+
+def _plan(job: str, cells: tuple[PlannedCell, ...]) -> MatrixPlanned | QualificationPlanned:
+    if job == "matrix":
+        return MatrixPlanned("m.toml", "horovod", "git", NEW.commit, NEW.label, cells, (), ())
+    scopes = tuple(map(Scope, cells))
+    return QualificationPlanned("m.toml", "horovod", "git", NEW, OLD, scopes, "2030-01-01")
+
+
+def _trial(cell: PlannedCell, of: Subject, check: Check, seen: Observation, log: str) -> str:
+    """A line of the journal, without the masking that would take most of the benchmark's time."""
+    trial = TrialRan(cell.id, of.commit, of.label, check.probe, check.device, seen, True, 1, log)
+    return json.dumps({"event": "trial-ran", **asdict(trial)}) + "\n"
 
 
 def _right() -> Observation:
@@ -85,17 +115,25 @@ def _link_log(run: Path, log: str) -> None:
     (run / log).hardlink_to(first)
 
 
+def _timed(run: Path) -> tuple[float, float]:
+    """The whole command, from Python's start: seconds on the clock, and of CPU."""
+    started, cpu = time.perf_counter(), os.times()
+    command = [sys.executable, "-m", "stackbisect", "report", str(run)]
+    code = subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode
+    if code not in (0, 1):
+        sys.exit(f"`stackbisect report` exited with {code}.")
+    return time.perf_counter() - started, sum(os.times()[2:4]) - sum(cpu[2:4])
+
+
 def main() -> None:
-    for failing in (0, 0.1, 1):
+    for job, failing in product(("matrix", "qualify"), (0, 0.1, 1)):
         with tempfile.TemporaryDirectory() as directory:
-            run, seconds = write_run(Path(directory), failing), []
-            for _ in range(3):
-                started = time.perf_counter(), time.process_time()
-                render(RunDirectory(run.path))
-                seconds.append((time.perf_counter() - started[0], time.process_time() - started[1]))
+            run = write_run(Path(directory), job, failing)
+            run.write_lock()
+            seconds = [_timed(run.path) for _ in range(3)]
             wall, cpu = map(statistics.median, zip(*seconds, strict=True))
-            size = (run.path / "index.html").stat().st_size
-        print(f"{failing:.0%} failing: {wall:.1f} s ({cpu:.1f} s of CPU), {size / 1e6:.1f} MB")
+            size = (run.path / "index.html").stat().st_size / 1e6
+        print(f"{job}, {failing:.0%} failing: {wall:.1f} s ({cpu:.1f} s of CPU), {size:.1f} MB")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,8 @@ _FORMS = (
     re.compile(rf"--{_OPTION}=({_VALUE})"),
     re.compile(rf"(?:[Aa]uthorization: (?i:basic|bearer|token)|(?i:private-token):) ({_VALUE})"),
 )
+# Those with one are the slowest to look for, and most text has none.
+_FORMS_WITH_NO_EQUALS = tuple(form for form in _FORMS if "=" not in form.pattern)
 _ASSIGNMENT = re.compile(r"(?:--env=)?(\w+)=(.*)", re.DOTALL)
 _IN_A_COMMAND = re.compile(rf"\b({SECRET_NAME})=['\"]?([^\s'\"\\$;]+)")
 _TELLING_START = 16  # A line that is cut short may hold only the start of a secret.
@@ -56,7 +58,7 @@ _known = _Known()
 
 def redact(text: str) -> str:
     text = _known.hide(text)
-    for form in _FORMS:
+    for form in _FORMS if "=" in text else _FORMS_WITH_NO_EQUALS:
         text = form.sub(_mask_group, text)
     return text
 

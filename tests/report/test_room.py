@@ -11,8 +11,9 @@ from tests.browser import unfold
 from tests.report.journals import matrix_events, rendered
 
 
-def test_500_cells_of_20_failures_with_long_logs_stay_under_10_mb(tmp_path):
-    render(write_run(tmp_path, failing=1, locks=False))
+@pytest.mark.parametrize("job", ["matrix", "qualify"])
+def test_500_cells_of_20_failures_with_long_logs_stay_under_10_mb(job, tmp_path):
+    render(write_run(tmp_path, job, failing=1, locks=False))
 
     page = (tmp_path / "index.html").read_text()
     assert len(page.encode()) < 10_000_000

@@ -1,7 +1,10 @@
 """`stackbisect report`: a run rendered again, shards merged, or a result from elsewhere judged."""
 
 import argparse
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from stackbisect.cli import options
@@ -48,9 +51,21 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         return _judge(Path("/dev/stdin") if str(path) == "-" else path, args, terminal)
     if args.topology or args.collective:
         raise UsageError(_ONLY_FOR_NCCL_TESTS, "Leave them out.")
-    if args.merge:
-        return conclude_run(merge(args.paths, args.out, terminal), terminal)
-    return conclude_run(render_again(path, args.out, terminal), terminal)
+    with _no_garbage_collection():
+        if args.merge:
+            return conclude_run(merge(args.paths, args.out, terminal), terminal)
+        return conclude_run(render_again(path, args.out, terminal), terminal)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A large journal is a million objects that all stay in use. Searching them again and again
+    for garbage takes a quarter of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _is_a_run(path: Path) -> bool:
