@@ -41,7 +41,7 @@ def test_each_check_is_classed_and_each_signature_is_bisected_once(releases):
     new = dict.fromkeys(["changed", "a", "b", "c"], "new-failure")
     assert statuses(ran) == {"fine": "passed", "known": "known-failure", "fixed": "fixed", **new}
     assert "fails in another way" in entries(ran)["changed"]["reason"]
-    changed, both, last = ran.result["groups"]
+    both, changed, last = ran.result["groups"]
     assert [check["cell"] for check in both["checks"]] == ["a", "b"]
     assert ran.blamed == [first, second]
     assert "no good end" in changed["bisection"]["headline"]

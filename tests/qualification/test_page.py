@@ -49,6 +49,18 @@ def test_the_verdict_comes_first_and_each_square_leads_to_its_evidence(no_go, pa
     assert "the baseline failed 3 of 3 runs" in page.inner_text(":target")
 
 
+def test_the_widest_failure_comes_first_and_a_long_list_is_folded(releases, open_report):
+    releases.commit("".join(fails(f"only {it}", it) for it in "abcde") + fails("wide", "y|z"))
+
+    ran = releases.qualify(cells="abcdeyz", more="[policy]\nrepeats = 2")
+
+    page = open_report(ran.out, java_script_enabled=False)
+    shown = page.locator(".group:visible").all_inner_texts()
+    assert len(shown) == 4 and "error: wide" in shown[0]
+    page.get_by_text("2 more kinds of failure").click()
+    assert page.locator(".group:visible").count() == 6
+
+
 def test_a_run_that_was_killed_before_its_plan_is_incomplete(tmp_path, empty_cache):
     started = RunStarted("qualify", (), __version__, Host("Linux", "x86_64", 2, ()))
     with open_run(tmp_path / "run", started) as run:

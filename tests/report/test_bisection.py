@@ -129,10 +129,11 @@ def test_the_picture_puts_each_tried_commit_in_its_place(ran, history, open_repo
     assert "v2" in page.inner_text(".blamed")
 
 
-def test_a_slowdown_has_the_metric_by_commit(history, open_report):
+def test_a_slowdown_has_the_metric_by_commit(history, open_report, tmp_path):
     repo, commits = history
     flags = ["--run", "echo took $(cat cost)", "--metric", r"took (\d+)", "--no-explain"]
-    page = open_report(bisect(repo, commits[0], *flags).out, viewport=NARROW)
+    out = bisect(repo, commits[0], *flags).out
+    page = open_report(out, viewport=NARROW)
 
     plot = page.locator(".plot .area")
     step = centre(plot.locator(".level"))
@@ -140,6 +141,9 @@ def test_a_slowdown_has_the_metric_by_commit(history, open_report):
     (before,), (after,) = ({y for x, y in dots if (x > step - 2) == it} for it in (False, True))
     assert after < before - 50
     assert page.inner_text(".blamed b").startswith("✗ 150")
+    before_the_answer = (out / "journal.jsonl").read_text().partition("bisection-concluded")[0]
+    unfinished = open_report(cut_short(out, before_the_answer.count("\n"), tmp_path))
+    assert unfinished.locator(".step b").first.inner_text().startswith("100")
 
 
 def test_a_journal_that_does_not_list_its_range_still_renders(ran, tmp_path, open_report):

@@ -50,6 +50,7 @@ def test_expected_and_observed_differ_in_shape_and_lie_to_scale(tmp_path, open_r
     rise = [height(it.last) - height(it.first) for it in (expected, observed)]
     assert rise[1] == pytest.approx(2 * rise[0], abs=1) and rise[0] > 50
     assert expected.first.get_attribute("d") != observed.first.get_attribute("d")
+    assert page.inner_text("h1") == "node fails the only check that ran"
     assert page.inner_text(".key").split() == ["expected", "observed"]
 
 

@@ -30,6 +30,11 @@ def test_a_run_killed_after_its_first_line_says_so(job, tmp_path, open_report):
     assert result_of(tmp_path)["outcome"] in ("inconclusive", "stopped")
 
 
+@pytest.mark.parametrize("job", ["bisect", "matrix", "qualify"])
+def test_an_unfinished_run_says_how_to_go_on(job, tmp_path):
+    assert "stackbisect resume" in (rendered(tmp_path, job) / "index.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("job", "events"),
     [("probe", PROBED), ("matrix", matrix_events("ab", "xy", lambda *_: PASSED))],
@@ -39,6 +44,7 @@ def test_passes_so_far_are_no_pass(job, events, tmp_path):
     whole = rendered(tmp_path / "whole", job, *events)
 
     assert result_of(whole)["outcome"] == "passed"
+    assert "stackbisect resume" not in (whole / "index.html").read_text()
     for kept in range(1, len(events) + 1):
         assert result_of(cut_short(whole, kept, tmp_path / "cut"))["outcome"] == "stopped"
 

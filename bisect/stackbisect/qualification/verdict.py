@@ -4,9 +4,10 @@ import hashlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
+from typing import Any
 
 from stackbisect.qualification.classes import Entry, Status
 from stackbisect.qualification.events import (
@@ -58,11 +59,16 @@ class Covered:
     hardware: tuple[str, ...]
     checks: int
 
-    @property
+    @cached_property
     def lock_sha256(self) -> str:
         """Of the cell's entry in lock.json, with sorted keys and no spaces."""
-        text = json.dumps(asdict(self.lock), sort_keys=True, separators=(",", ":"))
+        text = json.dumps(self.lock, default=_fields, sort_keys=True, separators=(",", ":"))
         return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _fields(record: Any) -> dict[str, object]:
+    """`asdict` copies every value, which takes a second for the locks of a large matrix."""
+    return {name: getattr(record, name) for name in record.__dataclass_fields__}
 
 
 @dataclass(frozen=True)
@@ -122,7 +128,7 @@ class Qualification:
 
     @cached_property
     def groups(self) -> list[Group]:
-        """Those that block come first."""
+        """Those that block come first, and then the largest."""
         alike: dict[str, list[Entry]] = defaultdict(list)
         for entry in sorted(self.entries, key=lambda entry: not entry.blocks):
             if entry.faulty and entry.status in (Status.NEW_FAILURE, Status.SLOWER):
@@ -130,7 +136,8 @@ class Qualification:
         # Each shard may have searched, and one that found the culprit is worth the most.
         ranked = sorted(self.searches, key=lambda it: (bool(it.culprits), bool(it.outcome)))
         searches = {search.signature: search for search in ranked}
-        return [Group(name, tuple(each), searches.get(name)) for name, each in alike.items()]
+        groups = (Group(name, tuple(each), searches.get(name)) for name, each in alike.items())
+        return sorted(groups, key=lambda it: (not it.entries[0].blocks, -len(it.entries)))
 
     @property
     def culprits(self) -> list[Culprit]:

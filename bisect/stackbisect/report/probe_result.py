@@ -18,7 +18,6 @@ from stackbisect.record.probed import CheckRan, ChecksPlanned, StackDescribed
 from stackbisect.report.ending import why_stopped
 from stackbisect.report.evidence_plots import bandwidth_plot
 from stackbisect.report.matrix_result import Outcome
-from stackbisect.wording import count
 
 _LARGEST_FILE = 200 << 20
 _STACK = TypeAdapter(dict[str, dict[str, str]])
@@ -47,11 +46,12 @@ class ProbeResult:
     @property
     def headline(self) -> str:
         verdicts = [check.observation.verdict for check in self.checks]
-        ran = count(len(verdicts) - verdicts.count(Verdict.NOT_RUN), "check")
-        failed = sum(verdict.is_failure for verdict in verdicts)
+        number = len(verdicts) - verdicts.count(Verdict.NOT_RUN)
+        ran = "the only check that ran" if number == 1 else f"the {number} checks that ran"
+        failed = "" if number == 1 else f"{sum(it.is_failure for it in verdicts)} of "
         return {
-            Outcome.PASSED: f"{self.subject} passes the {ran} that ran",
-            Outcome.FAILED: f"{self.subject} fails {failed} of the {ran} that ran",
+            Outcome.PASSED: f"{self.subject} passes {ran}",
+            Outcome.FAILED: f"{self.subject} fails {failed}{ran}",
             Outcome.INFRASTRUCTURE: f"The machine failed while checking {self.subject}",
             Outcome.NOTHING_RAN: f"No check could run on {self.subject}",
             Outcome.STOPPED: "The probes did not finish",
