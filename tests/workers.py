@@ -2,7 +2,7 @@
 
 import pytest
 
-_SERVICES = ("docker_daemon", "horovod_bench")
+_SERVICES = ("docker_daemon", "horovod_bench", "slurm_daemons")
 
 
 @pytest.hookimpl(tryfirst=True)

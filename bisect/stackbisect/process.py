@@ -7,7 +7,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,13 +25,17 @@ _cancelled = threading.Event()
 
 @dataclass(frozen=True)
 class Command:
-    """`env` is added to this process's environment, or replaces it when `sealed`."""
+    """`env` is added to this process's environment, or replaces it when `sealed`.
+
+    One that `tidies` runs also while all others are being cancelled.
+    """
 
     argv: Sequence[str]
     timeout: float
     cwd: Path | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     sealed: bool = False
+    tidies: bool = False
 
     @property
     def environment(self) -> dict[str, str]:
@@ -68,7 +72,8 @@ class Completed:
 
 def run(command: Command, log: Path | None = None, on_line: LineHandler | None = None) -> Completed:
     """Run to the end or to the deadline. As in a shell, a missing program gives status 127."""
-    raise_if_cancelled()
+    check: Callable[[], None] = (lambda: None) if command.tidies else raise_if_cancelled
+    check()
     started = time.monotonic()
     mark = os.urandom(8).hex()
     with Output(command.shell_line, log, on_line) as output:
@@ -78,7 +83,7 @@ def run(command: Command, log: Path | None = None, on_line: LineHandler | None =
             output.feed(f"{error.filename}: {error.strerror}\n".encode())
             status, timed_out = 127, False
         else:
-            timed_out = not _follow(child, mark, output, started + command.timeout)
+            timed_out = not _follow(child, mark, output, started + command.timeout, check)
             status = child.returncode
     return Completed(status, output.text, timed_out, time.monotonic() - started, command.shell_line)
 
@@ -106,6 +111,12 @@ def raise_if_cancelled() -> None:
         raise KeyboardInterrupt
 
 
+def pause(seconds: float) -> None:
+    """A sleep that an interruption ends, in any thread."""
+    _cancelled.wait(seconds)
+    raise_if_cancelled()
+
+
 def _start(command: Command, mark: str) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         command.argv,
@@ -118,7 +129,13 @@ def _start(command: Command, mark: str) -> subprocess.Popen[bytes]:
     )
 
 
-def _follow(child: subprocess.Popen[bytes], mark: str, output: Output, deadline: float) -> bool:
+def _follow(
+    child: subprocess.Popen[bytes],
+    mark: str,
+    output: Output,
+    deadline: float,
+    check: Callable[[], None],
+) -> bool:
     """Read until the child exits (True) or the deadline passes, then end what it started."""
     assert child.stdout
     pipe = child.stdout.fileno()
@@ -127,7 +144,7 @@ def _follow(child: subprocess.Popen[bytes], mark: str, output: Output, deadline:
         selector.register(pipe, selectors.EVENT_READ)
         try:
             while child.poll() is None and time.monotonic() < deadline:
-                raise_if_cancelled()
+                check()
                 if selector.select(_POLL_SECONDS) and not _read(pipe, output):
                     with suppress(subprocess.TimeoutExpired):
                         child.wait(_POLL_SECONDS)

@@ -13,6 +13,12 @@ def within(flags: Flags) -> list[Flags]:
     return [some for size in range(len(flags), -1, -1) for some in combinations(flags, size)]
 
 
+def features_used(flags: Flags, commands: Sequence[str]) -> Flags:
+    """Those of the compiling CPU's `flags` that the compiler was let use."""
+    options = {it for line in commands for it in _MACHINE_OPTION.findall(line)}
+    return tuple(it for it in flags if options & {f"-m{it}", "-march=native"})
+
+
 class Likeness:
     """Keeps apart, in one run, builds that differ because their CPUs did: a search would put the
     difference down to a commit."""

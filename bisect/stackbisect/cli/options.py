@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from stackbisect.cli import supply_flags
+from stackbisect.cli import cluster_flags, supply_flags
 from stackbisect.config.cell import Cell
 from stackbisect.config.matrix import Matrix, load_matrix
 from stackbisect.config.project import Project, load_project
@@ -61,7 +61,12 @@ def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
     supply_flags.add_flags(add)
 
 
-def add_run_flags(parser: argparse.ArgumentParser, usual_ranks: str = "2") -> None:
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add_probe_flags(parser, usual_ranks="2, or one for each of --nodes")
+    cluster_flags.add_flags(parser, whole_number)
+
+
+def add_probe_flags(parser: argparse.ArgumentParser, usual_ranks: str) -> None:
     group = parser.add_argument_group("each run")
     add = group.add_argument
     add("--ranks", type=whole_number, metavar="N", help=f"how many (default: {usual_ranks})")
@@ -136,6 +141,8 @@ def setup_from(
     """Opens the source, so it may use the network. Needs the project and runtime flags."""
     project = project or project_from(args)
     locks = read_locks(args.lock) if args.lock else {}
+    cluster = cluster_flags.cluster_from(args, progress)
+    spread = cluster.nodes if cluster and cluster.nodes > 1 else None
     runtimes, host = machine_from(args, project, progress)
     resumes = getattr(args, "resumes", None)
     if resumes and (reason := why_not_resume(resumes, host)):
@@ -152,10 +159,12 @@ def setup_from(
         _held(args, project, progress),
         locks,
         getattr(args, "timeout", None) or Setup.timeout,
-        getattr(args, "ranks", None),
+        getattr(args, "ranks", None) or spread,
         build_timeout=args.build_timeout,
         suite=settings.Settings.from_flags(args),
         resumes=resumes,
+        gpus=getattr(args, "gpus", None),
+        cluster=cluster,
     )
 
 

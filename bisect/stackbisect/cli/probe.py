@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--script", type=Path, metavar="FILE", help="a Python script, run on each rank")
     add("--matrix", metavar="FILE", help="also the probes that this matrix declares")
     add_device_flag(add)
-    options.add_run_flags(parser, usual_ranks="one for each GPU, or 2 on CPUs")
+    options.add_probe_flags(parser, usual_ranks="one for each GPU, or 2 on CPUs")
     parser.set_defaults(run=None)
 
 

@@ -20,9 +20,11 @@ from stackbisect.search.model import Options, Step, Trial
 class Bench(Protocol):
     """What trials need of a `Workbench`. Its "commits" may name anything that can be tried."""
 
-    gpus: GpuAccess
     rebuilds: bool
     last_built: str | None
+
+    @property
+    def gpus(self) -> GpuAccess: ...
 
     def build(self, commit: str, tries: int = 1, /) -> Build: ...
 
@@ -57,9 +59,8 @@ class TrialsOn(Generic[SomeBench]):
         device: Device | None = None,
     ) -> None:
         self._progress, self.bench, self.patterns = setup.progress, bench, patterns
-        enough_gpus = len(bench.gpus.uuids) >= (setup.ranks or DEFAULT_RANKS)
-        self._device = device or (Device.GPU if enough_gpus else Device.CPU)
-        self._any_gpu = device or (Device.GPU if bench.gpus.uuids else Device.CPU)
+        self._device = device or (Device.GPU if setup.gpus else None)
+        self._ranks = setup.ranks or DEFAULT_RANKS
         self._jobs = options.jobs
         self._charged: set[str] = set()
         self._shown: set[str] = set()
@@ -84,7 +85,7 @@ class TrialsOn(Generic[SomeBench]):
         again: bool = False,
     ) -> list[TrialRan]:
         """`along` are the probes that will be asked for next, which may share a launch."""
-        device = self._any_gpu if probe.traits.one_gpu_is_enough else self._device
+        device = self._device or self._best_device(probe)
 
         def one(commit: str) -> TrialRan:
             trial = self.bench.trial(commit, probe, device, self.patterns.read, build_tries, along)
@@ -95,6 +96,11 @@ class TrialsOn(Generic[SomeBench]):
         if self.timed and not again:  # Nothing else may use the machine while something is timed.
             self.build(commits, build_tries)
         return in_parallel(one, commits, 1 if self.timed else self.jobs)
+
+    def _best_device(self, probe: Probe) -> Device:
+        needed = 1 if probe.traits.one_gpu_is_enough else self._ranks
+        enough = probe.traits.uses_gpus and len(self.bench.gpus.uuids) >= needed
+        return Device.GPU if enough else Device.CPU
 
     def meaning(self, trial: TrialRan) -> Trial:
         """A revision's build is charged to its first trial."""

@@ -9,11 +9,11 @@ from typing import Any
 
 from stackbisect.cache import content_key
 from stackbisect.config.cell import Cell
-from stackbisect.config.placement import gpu_access
 from stackbisect.jobs.bisect_ends import Ends, raise_if_machine_failed
 from stackbisect.jobs.bisect_loop import SearchLoop
 from stackbisect.jobs.bisect_reading import Patterns
 from stackbisect.jobs.bisect_trials import TrialsOn
+from stackbisect.jobs.placing import gpus_for
 from stackbisect.jobs.reproducer import Case, Side, write_case
 from stackbisect.jobs.setup import Setup
 from stackbisect.jobs.stack import cell_with_packages
@@ -47,8 +47,8 @@ class Method:
 def open_experiment(
     setup: Setup, run: RunDirectory, method: Method, cell: Cell, moving: set[str]
 ) -> Iterator["Experiment"]:
-    """Whether `cell` can use this host's GPUs decides where every variant is run."""
-    gpus = gpu_access(cell, setup.host)
+    """Whether `cell` can have GPUs decides where every variant is run."""
+    gpus = gpus_for(setup, cell, run)
     with open_variants(setup, run, gpus, set() if method.rebuild else moving) as bench:
         bench.rebuilds = method.rebuild and bool(setup.build_command)
         yield Experiment(setup, run, bench, method)

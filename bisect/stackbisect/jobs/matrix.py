@@ -1,18 +1,20 @@
 """The matrix job: one revision, every cell, every probe."""
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from stackbisect.config.cell import Cell, NcclSource
 from stackbisect.config.matrix import Matrix
-from stackbisect.config.placement import gpu_access
 from stackbisect.config.shards import Shard
 from stackbisect.errors import InfraError, StackbisectError
 from stackbisect.jobs.locks import check_lock
 from stackbisect.jobs.matrix_plan import checks_of, plan_cells
 from stackbisect.jobs.parallel import in_parallel
+from stackbisect.jobs.placing import gpus_for
 from stackbisect.jobs.setup import Setup, recorded_run
 from stackbisect.jobs.stack import FixedPartError
 from stackbisect.jobs.workbench import Workbench, open_workbench
@@ -90,7 +92,10 @@ def visit_cells(
     Checks that cannot run are journalled as abandoned. So are those that `visit` has not removed
     when something goes wrong in the cell, which goes no further.
     """
-    in_parallel(lambda plan: _visit_cell(setup, *plan, run, visit), plans, 1)
+    # The user's --build may install outside its checkout, over that of another cell.
+    at_once = setup.cluster.file.jobs if setup.cluster and not setup.build_command else 1
+    setup = replace(setup, build_turns=threading.Lock())
+    in_parallel(lambda plan: _visit_cell(setup, *plan, run, visit), plans, at_once)
 
 
 def _missing_locks(setup: Setup, matrix: Matrix) -> list[str]:
@@ -117,7 +122,7 @@ def _visit_cell(setup: Setup, cell: Cell, checks: Checks, run: RunDirectory, vis
     waiting = dict(checks)
     try:
         for check, probe in checks.items():
-            if reason := _why_not(setup, cell, check, probe):
+            if reason := _why_not(setup, cell, check, probe, run):
                 not_run = Observation(Verdict.NOT_RUN, reason)
                 run.journal.append(ChecksAbandoned(cell.id, (check,), not_run))
                 del waiting[check]
@@ -137,14 +142,15 @@ def _run_checks(setup: Setup, commit: str, workbench: Workbench, waiting: Checks
         del waiting[check]
         verdict = trial.observation.verdict
         if not probe.traits.in_suite or verdict not in (Verdict.PASS, Verdict.NOT_RUN):
-            setup.progress.say(f"  {check.title}: {verdict}")
+            cell = f"{trial.cell}  " if setup.cluster else ""
+            setup.progress.say(f"  {cell}{check.title}: {verdict}")
 
 
-def _why_not(setup: Setup, cell: Cell, check: Check, probe: Probe) -> str | None:
+def _why_not(setup: Setup, cell: Cell, check: Check, probe: Probe, run: RunDirectory) -> str | None:
     """Known without an environment, so none is made for a cell in which nothing can run."""
     if not cell.cuda and (probe.traits.needs_cuda or setup.project.run.nccl_library):
         return "the cell has no CUDA"
-    return gpu_access(cell, setup.host).why_not if check.device is Device.GPU else None
+    return gpus_for(setup, cell, run).why_not if check.device is Device.GPU else None
 
 
 def _as_observation(error: StackbisectError | OSError) -> Observation:

@@ -3,11 +3,12 @@
 import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stackbisect.cache import cache_directory
+from stackbisect.cluster.cluster import Cluster
 from stackbisect.config.project import Project
 from stackbisect.errors import StackbisectError
 from stackbisect.host import Host
@@ -37,7 +38,8 @@ class Held:
 class Setup:
     """`build_command` replaces the project's, and is run in place. `locks` are by cell ID.
 
-    `resumes` is the start of the run that this one goes on with.
+    `resumes` is the start of the run that this one goes on with. `gpus` is how many a run gets.
+    With a `cluster`, cells go on at once, and their builds take `build_turns`.
     """
 
     project: Project
@@ -56,14 +58,22 @@ class Setup:
     suite: Settings = field(default_factory=Settings)
     started: float = field(default_factory=time.monotonic)
     resumes: RunStarted | None = None
+    gpus: int | None = None
+    cluster: Cluster | None = None
+    build_turns: AbstractContextManager[object] = field(default_factory=nullcontext)
 
 
+@contextmanager
 def recorded_run(
     job: str, setup: Setup, out: Path | None, write_reports: Callable[[RunDirectory], None]
-) -> AbstractContextManager[RunDirectory]:
+) -> Iterator[RunDirectory]:
     path = out or new_run_path(_runs_directory(setup), job)
     pins = setup.source.pins if isinstance(setup.source, PinnedSource) else {}
-    return recorded(job, path, setup.host, setup.progress, write_reports, pins, setup.resumes)
+    with (
+        recorded(job, path, setup.host, setup.progress, write_reports, pins, setup.resumes) as run,
+        setup.cluster.serving(run) if setup.cluster else nullcontext(),
+    ):
+        yield run
 
 
 @contextmanager

@@ -125,7 +125,8 @@ class Stack:
         title = f"{project.name} {label}"
         log = self._run.new_log("build", project.name, label, self.cell.id)
         try:
-            with self._setup.progress.activity(f"building {title}") as on_percent:
+            activity = self._setup.progress.activity(f"building {title}")
+            with self._setup.build_turns, activity as on_percent:
                 build = builder.build(commit, log, on_percent)
         except InfraError as error:
             build = Build(Path(), False, failure=Observation(Verdict.INFRA, str(error)))

@@ -4,14 +4,14 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stackbisect.builds.builders import Build
-from stackbisect.cache import work_directory
 from stackbisect.config.placement import GpuAccess
 from stackbisect.errors import InfraError, UsageError
+from stackbisect.jobs.placing import checkouts
 from stackbisect.jobs.setup import Setup
 from stackbisect.jobs.shared_build import build_lock
 from stackbisect.jobs.stack import FixedPartError, Stack, cell_with_packages
@@ -79,7 +79,6 @@ class VariantBench:
         self._too_bare: list[tuple[Lock, str]] = []
         self._usual: dict[str, Usual] = {}
         self._turns: dict[str, threading.RLock] = defaultdict(threading.RLock)
-        self._gpu_turn = threading.Lock()
 
     def add(self, variant: Variant) -> None:
         self.variants[variant.label] = variant
@@ -134,8 +133,7 @@ class VariantBench:
                     del self._made[label]
             else:
                 self.build(label, build_tries)
-                with self._gpu_turn if device is Device.GPU else nullcontext():
-                    ran = made.bench.trial(variant.commit, probe, device, reading, 1, along)
+                ran = made.bench.trial(variant.commit, probe, device, reading, 1, along)
         self.seen[label].append(ran := replace(ran, commit=label, label=label))
         return ran
 
@@ -196,6 +194,7 @@ class VariantBench:
         stack = Stack(setup, place.cell, self._run, build_in=bare, quiet=True)
         if place.unset:
             stack.environment = Unsetting(stack.environment, place.unset)
-        bench = Workbench(setup, stack, self._run, self._cleanup.enter_context(work_directory()))
+        work = self._cleanup.enter_context(checkouts(setup, self._run))
+        bench = Workbench(setup, stack, self._run, work)
         bench.usual = self._usual  # So that one fault has one signature in every variant.
         return bench

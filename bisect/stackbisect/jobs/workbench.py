@@ -5,23 +5,24 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from stackbisect.builds.builders import Build, InPlaceBuilder
 from stackbisect.builds.fixups import apply_changes
 from stackbisect.builds.pristine import Pristine
-from stackbisect.cache import cache_directory, remove_tree, work_directory
+from stackbisect.cache import cache_directory, remove_tree
 from stackbisect.config.cell import Cell
-from stackbisect.config.placement import gpu_access
+from stackbisect.config.placement import GpuAccess
 from stackbisect.errors import InfraError
+from stackbisect.jobs.placing import Launch, Placed, checkouts, gpus_for, observe_placed
 from stackbisect.jobs.setup import Setup
 from stackbisect.jobs.stack import Stack
 from stackbisect.observation import Device, Observation, Verdict
 from stackbisect.probes.base import Probe, Target, say_withheld
 from stackbisect.probes.failure_text import Usual
-from stackbisect.probes.suite import observe_all
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.events import TrialRan
 
@@ -35,33 +36,36 @@ class _Seen:
     output: str
     seconds: float
     log: Path
+    placed: Placed
 
 
 @contextmanager
 def open_workbench(setup: Setup, cell: Cell, run: RunDirectory) -> Iterator["Workbench"]:
     stack = Stack(setup, cell, run)
     say_withheld(stack.environment, {**cell.env, **setup.suite.env}, setup.progress)
-    with work_directory() as work:
+    with checkouts(setup, run) as work:
         yield Workbench(setup, stack, run, work)
 
 
 class Workbench:
-    """Threads may share one. Trials of one revision, and trials on GPUs, take turns."""
+    """Threads may share one. Trials of one revision take turns."""
 
     def __init__(self, setup: Setup, stack: Stack, run: RunDirectory, work: Path) -> None:
         self._setup, self._run, self._work = setup, run, work
         self.stack = stack
         self.builder = stack.builder(work)
-        self.gpus = gpu_access(stack.cell, setup.host)
         self._builds: dict[str, tuple[Build, Path]] = {}
         self._revision_turns: dict[str, threading.RLock] = defaultdict(threading.RLock)
-        self._gpu_turn = threading.Lock()
         self._pristine: dict[str, Pristine] = {}
         self._recalled: set[str] = set()  # Built by an earlier attempt, and not by this one.
         self.usual: dict[str, Usual] = {}  # By probe. Workbenches may share it.
         self._seen_early: dict[tuple[str, bool, str], _Seen] = {}
         self.last_built: str | None = None
         self.rebuilds = False  # Whether only the last build can be run.
+
+    @cached_property
+    def gpus(self) -> GpuAccess:
+        return gpus_for(self._setup, self.stack.cell, self._run)
 
     def build(self, commit: str, tries: int = 1) -> Build:
         """Once for each revision, unless the machine was at fault. A failure must show in each
@@ -98,28 +102,28 @@ class Workbench:
         asked for next: those that can are run now, in the same launch."""
         on_gpus = probe.traits.uses_gpus and device is Device.GPU
         log: Path | None = None
-        ran, seconds = False, 0.0
+        seen: _Seen | None = None
         with self._revision_turns[commit]:
             if earlier := self._recall(commit, probe, device):
                 return earlier
             if reason := self._why_not(probe, on_gpus):
                 observation = Observation(Verdict.NOT_RUN, reason)
             elif seen := self._seen_early.pop((commit, on_gpus, probe.name), None):
-                observation = reading(seen.observation, seen.output)
-                ran, seconds, log = True, seen.seconds, seen.log
+                observation, log = reading(seen.observation, seen.output), seen.log
             elif failure := (build := self.build(commit, build_tries)).failure:
                 observation, log = reading(failure, build.output), self._builds[commit][1]
                 if failure.verdict is Verdict.INFRA:
                     self.forget(commit)
             else:
-                with self._gpu_turn if on_gpus else nullcontext():
-                    seen = self._observe(commit, build, _sharing(probe, along), on_gpus)
-                observation = reading(seen.observation, seen.output)
-                ran, seconds, log = True, seen.seconds, seen.log
+                seen = self._observe(commit, build, _sharing(probe, along), on_gpus)
+                observation, log = reading(seen.observation, seen.output), seen.log
         kept = self._run.relative(log) if log and log.exists() else None
         where = (self.stack.cell.id, commit, self._label(commit), probe.name)
         used = device if probe.traits.uses_gpus else None
-        trial = TrialRan(*where, used, observation, ran, seconds, kept)
+        trial = TrialRan(*where, used, observation, False, 0.0, kept)
+        if seen:
+            nodes, job = seen.placed.nodes, seen.placed.job
+            trial = replace(trial, ran=True, seconds=seen.seconds, nodes=nodes, job=job)
         self._run.journal.append(trial)
         return trial
 
@@ -149,7 +153,11 @@ class Workbench:
     def _why_not(self, probe: Probe, on_gpus: bool) -> str | None:
         if probe.traits.needs_cuda and not self.stack.cell.cuda:
             return "the cell has no CUDA"
-        return self.gpus.why_not if on_gpus else None
+        if not on_gpus:
+            return None
+        asked, there = self._setup.gpus or 0, len(self.gpus.uuids)
+        too_few = f"--gpus is {asked}, and a run can have {there}" if asked > there else None
+        return self.gpus.why_not or too_few
 
     def _observe(self, commit: str, build: Build, probes: Sequence[Probe], on_gpus: bool) -> _Seen:
         """Gives what the first probe saw, and keeps the others' for their own trials."""
@@ -159,14 +167,17 @@ class Workbench:
         outputs: list[str] = []
         scratch = log.with_suffix("")
         scratch.mkdir()
+
+        def target() -> Target:
+            return replace(self._target(commit, build, probe, log), on_output=outputs.append)
+
+        launch = Launch(self.stack.cell, commit, build, probes, on_gpus, log, target)
         try:
-            target = replace(self._target(commit, build, probe, log), on_output=outputs.append)
-            target = replace(target, gpus=self.gpus.uuids if on_gpus else ())
             with self._setup.progress.activity(f"running {title} on {label}"):
-                observations = observe_all(probes, target)
+                placed = observe_placed(self._setup, launch, self._run)
         except InfraError as error:
-            observations = [Observation(Verdict.INFRA, str(error))] * len(probes)
-        output = "".join(outputs)
+            placed = Placed([Observation(Verdict.INFRA, str(error))] * len(probes))
+        observations, output = placed.observations, "".join(outputs)
         if probe.name not in self.usual:  # Fixed by the first run, so that signatures stay put.
             passed = observations[0].verdict is Verdict.PASS
             self.usual[probe.name] = Usual.of(output) if passed else Usual()
@@ -179,7 +190,8 @@ class Workbench:
         for each, observation in zip(probes, observations, strict=True):
             # The suite's output is about all its checks, and --expect must see only this one's.
             own = _as_text(observation) if each.traits.in_suite else output
-            self._seen_early[commit, on_gpus, each.name] = _Seen(observation, own, seconds, log)
+            seen = _Seen(observation, own, seconds, log, placed)
+            self._seen_early[commit, on_gpus, each.name] = seen
         return self._seen_early.pop((commit, on_gpus, probe.name))
 
     def _target(self, commit: str, build: Build, probe: Probe, log: Path) -> Target:

@@ -25,7 +25,7 @@ class Target:
     empty, and is kept after a failure. `gpus` is empty for a run on CPUs. `checkout` is there only
     for probes that ask for it. `nccl_library` is the NCCL that is meant to be loaded.
     `usual` is what the probe prints when it passes. With `automatic`, the suite chooses the device,
-    and the ranks if none are given.
+    and the ranks if none are given. When `in_a_job`, Slurm runs the probe.
     """
 
     cell: Cell
@@ -45,9 +45,11 @@ class Target:
     settings: Settings = field(default_factory=Settings)
     automatic: bool = False
     on_line: LineHandler | None = None
+    in_a_job: bool = False
 
     def run(self, argv: Sequence[str], reads: Sequence[Path] = ()) -> Completed:
-        unset = [f"--unset={name}" for name in withheld(self.environment, self.variables)]
+        names = [] if self.in_a_job else withheld(self.environment, self.variables)
+        unset = [f"--unset={name}" for name in names]
         task = Task(
             ["env", *unset, *argv] if unset else argv,
             cwd=self.checkout or self.scratch,

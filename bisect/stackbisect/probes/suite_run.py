@@ -34,7 +34,7 @@ def run_suite(
     device = target.settings.device if target.automatic else "gpu" if target.gpus else "cpu"
     settings = replace(target.settings, ranks=ranks, device=device, topology=topology, env={})
     flags = settings.as_flags()
-    if slurm := for_srun(os.environ):
+    if not target.in_a_job and (slurm := for_srun(os.environ)):
         flags.append(f"--slurm={json.dumps(slurm)}")
     python = target.environment.contents.python
     argv = [python, str(file), f"--result={result}", "--verbose", *flags, *given, *arguments]

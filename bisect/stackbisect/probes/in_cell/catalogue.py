@@ -74,7 +74,8 @@ def _launcher(launcher: str) -> Check:
     def plan(context: Context) -> Sequence[Job]:
         facts = context.facts
         asked = name in context.named or context.settings.launcher == launcher
-        if launcher == "srun" and facts.srun and not (asked or "SLURM_JOB_ID" in facts.slurm):
+        in_a_job = facts.relay or "SLURM_JOB_ID" in facts.slurm
+        if launcher == "srun" and facts.srun and not (asked or in_a_job):
             raise NotRunError(f"outside an allocation srun queues a job: ask for {name} by name")
         venue = context.venue(launcher, horovod=LAUNCHERS[launcher].starts_horovod(facts))
         arguments = {"with_torch": "gloo" in facts.backends, "installed": facts.frameworks}

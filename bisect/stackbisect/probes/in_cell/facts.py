@@ -12,7 +12,8 @@ class Facts:
 
     Each is empty where absent. `gpus` are those that torch can use, and `host_gpus` those of
     nvidia-smi, or `driver_error` what it says when it fails.
-    `slurm` are the caller's variables that srun needs.
+    `slurm` are the caller's variables that srun needs, and `relay` the command that stands in for
+    srun in a job of stackbisect's, which has so many `nodes`.
     """
 
     torch: str = ""
@@ -27,6 +28,8 @@ class Facts:
     mpirun: str = ""
     srun: str = ""
     slurm: Mapping[str, str] = field(default_factory=dict)
+    relay: Sequence[str] = ()
+    nodes: int = 1
     driver: str = ""
     host_gpus: Sequence[str] = ()
     driver_error: str = ""

@@ -29,7 +29,8 @@ def run_checks(
     for check in checks:
         try:
             jobs = check.plan(context)
-            require_gpus(max(job.venue.ranks for job in jobs), context)
+            for job in jobs:
+                require_gpus(job.venue, context)
         except (NotRunError, BrokenStackError) as error:
             conclude(check, as_outcome(error))
             continue
@@ -52,9 +53,10 @@ def as_outcome(error: NotRunError | BrokenStackError) -> Outcome:
     return Outcome(NOT_RUN, str(error), obstacle=error.obstacle)
 
 
-def require_gpus(ranks: int, context: Context) -> None:
-    facts = context.facts
-    if context.device != "gpu" or context.settings.launcher == "srun":
+def require_gpus(venue: Venue, context: Context) -> None:
+    facts, ranks = context.facts, venue.ranks
+    by_slurm = venue.launcher == context.settings.launcher == "srun"
+    if context.device != "gpu" or (by_slurm and not facts.relay):
         return  # Slurm gives each rank its GPU, on whichever node.
     if facts.driver_error and not facts.gpus:
         summary = f"nvidia-smi fails: {facts.driver_error} (--device cpu checks without GPUs)"
@@ -67,8 +69,9 @@ def require_gpus(ranks: int, context: Context) -> None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         summary += f" and CUDA_VISIBLE_DEVICES={visible}" if visible else ""
         raise BrokenStackError(wrong("torch sees no GPU", summary))
-    if len(facts.gpus) < ranks:
-        raise UnfitError(f"{ranks} ranks need {ranks} GPUs, and there are {len(facts.gpus)} here")
+    gpus = len(facts.gpus) * (facts.nodes if by_slurm else 1)
+    if gpus < ranks:
+        raise UnfitError(f"{ranks} ranks need {ranks} GPUs, and there are {gpus} here")
 
 
 def _judge(check: Check, results: Sequence[Result], context: Context) -> Outcome:

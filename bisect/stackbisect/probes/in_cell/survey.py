@@ -13,6 +13,7 @@ from typing import Mapping, Sequence
 
 from .facts import Facts
 from .launch.blame import describe_death
+from .launch.variables import RELAY
 from .outcome import HANG, Outcome
 
 ENTRY = Path(__file__).with_name("entry.py")
@@ -36,11 +37,16 @@ def survey(work: Path, slurm: Mapping[str, str]) -> Survey:
     found = json.loads(answer.read_text())
     module = found.pop("importing", None)
     gpus, driver_error = _nvidia_smi()
+    agent, _, nodes = os.environ.pop(RELAY, "").partition(" ")
+    relay = [sys.executable, str(ENTRY), "launch.relay", agent] if agent else []
+    listing = ["env", *map("=".join, slurm.items()), "srun", "--mpi=list"]
     facts = replace(
         Facts(**found),
         mpirun=ask(["mpirun", "--version"]),
-        srun=ask(["env", *map("=".join, slurm.items()), "srun", "--mpi=list"], seconds=5),
+        srun=ask(relay) if relay else ask(listing, seconds=5),
         slurm=slurm,
+        relay=relay,
+        nodes=int(nodes or 1),
         driver=gpus[0][0] if gpus else "",
         host_gpus=[name for _, _, name in gpus],
         driver_error=driver_error,

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 import socket
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,15 +21,25 @@ def order(number: int) -> str:
     return f"order-{number}"
 
 
+def is_there(file: Path) -> bool:
+    """NFS remembers for up to a minute that a name was missing, unless the directory is opened."""
+    with suppress(OSError):
+        os.close(os.open(file.parent, os.O_RDONLY))
+    return file.exists()
+
+
 class Reporter:
     """One rank's end. Its keeper and the rank itself append to one file."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, across_nodes: bool = False) -> None:
+        self._across_nodes = across_nodes
         self.file = directory / f"{socket.gethostname()}-{os.getpid()}.events"
         self._descriptor = os.open(self.file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
     def report(self, event: str, **fields: Any) -> None:
         os.write(self._descriptor, json.dumps({"event": event, **fields}).encode() + b"\n")
+        if self._across_nodes:
+            os.fsync(self._descriptor)
 
 
 @dataclass

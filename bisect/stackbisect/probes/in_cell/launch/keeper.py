@@ -24,7 +24,7 @@ from types import TracebackType
 from typing import Any
 
 from .. import libraries
-from .events import DUMP, PLAN, STOP, Reporter
+from .events import DUMP, PLAN, STOP, Reporter, is_there
 from .launchers import LAUNCHERS
 
 _POLL_SECONDS = 0.05
@@ -35,20 +35,29 @@ _PR_SET_PDEATHSIG = 1
 def main(directory_name: str) -> None:
     directory = Path(directory_name)
     plan = json.loads((directory / PLAN).read_text())
-    reporter = Reporter(directory)
+    reporter = Reporter(directory, os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1")
     rank, size, local_rank = LAUNCHERS[plan["launcher"]].place(os.environ)
     leaked = sorted(name for name, it in os.environ.items() if plan["given"].get(name) != _sum(it))
     reporter.report("started", rank=rank, size=size, host=socket.gethostname())
+    meeting = None
+    if plan["launcher"] == "srun":
+        from .meeting import Meeting
+
+        meeting = Meeting(directory, rank, size, plan["hosts"])
     output, child_output = os.pipe()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     child = os.fork()
     if child:
         os.close(child_output)
+        if meeting:
+            meeting.serve()
         _keep(child, output, directory, plan["supervisor"], reporter)
         return
     os.close(output)
     _become_rank(child_output, reporter)
     try:
+        if meeting:
+            meeting.attend()
         if plan["program"]:
             atexit.register(lambda: reporter.report("loaded", files=libraries.loaded()))
             _run_program(plan["program"])
@@ -120,7 +129,7 @@ def _keep(child: int, output: int, directory: Path, supervisor: Any, reporter: R
     tail, status, dumped = b"", None, False
     while status is None:
         tail = (tail + _pass_on(output, _POLL_SECONDS))[-_KEPT_BYTES:]
-        if not dumped and (directory / DUMP).exists():
+        if not dumped and is_there(directory / DUMP):
             os.kill(child, signal.SIGUSR1)
             dumped = True
         status = _status(child)
@@ -160,4 +169,4 @@ def _status(child: int) -> int | None:
 def _is_over(directory: Path, supervisor: Any) -> bool:
     host, pid = supervisor
     orphaned = host == socket.gethostname() and not Path(f"/proc/{pid}").exists()
-    return orphaned or (directory / STOP).exists() or not directory.exists()
+    return orphaned or is_there(directory / STOP) or not directory.exists()

@@ -47,7 +47,11 @@ class Launch:
         env = {**os.environ, "PYTHONUNBUFFERED": "1", **added}
         facts = {"given": fingerprints(env), "supervisor": [socket.gethostname(), os.getpid()]}
         (self.directory / PLAN).write_text(json.dumps({**plan, **facts}))
-        argv = [*invocation.argv, str(ENTRY), "launch.keeper", str(self.directory)]
+        *launcher, last = invocation.argv
+        if invocation.relayed:
+            changed = [name for name in env if name == "PATH" or env[name] != os.environ.get(name)]
+            launcher += ["env", *(f"{name}={env[name]}" for name in changed)]
+        argv = [*launcher, last, str(ENTRY), "launch.keeper", str(self.directory)]
         words = [*map("=".join, added.items()), *argv]
         self._accept(f"launching: {' '.join(map(shlex.quote, words))}\n".encode(errors="replace"))
         self._tail = b""

@@ -15,10 +15,14 @@ _QUEUE_SECONDS = 30
 
 @dataclass(frozen=True)
 class Invocation:
-    """The ranks' Python script and its arguments follow `argv`."""
+    """The ranks' Python script and its arguments follow `argv`.
+
+    Ranks that are `relayed` start with the suite's first variables, and not with the launcher's.
+    """
 
     argv: Sequence[str]
     env: Mapping[str, str] = field(default_factory=dict)
+    relayed: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,9 @@ def _torchrun(ranks: int, facts: Facts) -> Invocation:
 
 
 def _srun(ranks: int, facts: Facts) -> Invocation:
+    if facts.relay:
+        mpi = "pmix" if _srun_starts_horovod(facts) else "none"
+        return Invocation([*facts.relay, str(ranks), mpi, sys.executable], relayed=True)
     flags = [f"--ntasks={ranks}", "--overcommit", "--cpu-bind=none", "--export=ALL", "--unbuffered"]
     # As variables, which a Slurm that lacks them ignores, and which --env can replace.
     env = {"SLURM_OVERLAP": "1", "SLURM_IMMEDIATE": str(_QUEUE_SECONDS), **facts.slurm}

@@ -40,13 +40,21 @@ def start(venue: Venue, context: Context, **plan: Any) -> Launch:
     # The user's variables replace the suite's own choices, but not the values of a sweep.
     swept = {name: value for name, value in venue.variables if name in context.settings.sweeps}
     variables = {**dict(venue.variables), **context.settings.env, **swept}
-    if (venue.launcher, context.device) == (
-        "srun",
-        "gpu",
-    ) and "SLURM_JOB_ID" not in context.facts.slurm:
+    in_a_job = context.facts.relay or "SLURM_JOB_ID" in context.facts.slurm
+    if venue.launcher == "srun" and context.device == "gpu" and not in_a_job:
         variables.setdefault("SLURM_GPUS", str(venue.ranks))
     plan = {**vars(venue), "device": context.device, "program": None, **plan}
+    plan["hosts"] = _needs_hosting(venue, context, bool(plan["program"]))
     return Launch(context.work, invocation, plan, variables, context.echo)
+
+
+def _needs_hosting(venue: Venue, context: Context, is_program: bool) -> str:
+    """Whose ranks cannot find each other from what srun tells them."""
+    facts = context.facts
+    if not (venue.horovod or (is_program and facts.horovod)):
+        return "torch" if is_program else ""
+    by_itself = LAUNCHERS["srun"].starts_horovod(facts)
+    return "horovod" if "Gloo" in facts.horovod_built and not by_itself else ""
 
 
 def await_cause(launch: Launch) -> None:

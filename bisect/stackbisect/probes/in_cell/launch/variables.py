@@ -10,6 +10,8 @@ _OF_A_LAUNCHER = re.compile(
     r"|((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
 )
 _FOR_SRUN = ("SLURM_CONF", "SLURM_JOB_ID")
+# In a Slurm job of stackbisect's: the socket that runs srun for the suite, and how many nodes.
+RELAY = "STACKBISECT_RELAY"
 
 
 def launcher_variables(names: Iterable[str]) -> list[str]:

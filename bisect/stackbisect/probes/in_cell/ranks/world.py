@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Sequence
 
 import torch
 
-from ..launch.events import Reporter
+from ..launch.events import Reporter, is_there
 from ..outcome import NotRunError
 
 
@@ -83,5 +83,5 @@ class World:
 
     def wait_for(self, name: str) -> None:
         """Until that file is in the shared directory."""
-        while not (self.directory / name).exists():
+        while not is_there(self.directory / name):
             time.sleep(0.005)

@@ -1,0 +1,1 @@
+"""Runs probes as Slurm jobs, on nodes that see the files of this machine."""

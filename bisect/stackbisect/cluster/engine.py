@@ -1,0 +1,53 @@
+"""What gets a job its nodes: the queue, or an allocation that is there already."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from stackbisect.cluster import orders
+from stackbisect.cluster.commands import Listed
+from stackbisect.cluster.orders import Answer
+from stackbisect.config.slurm import Pool, Request
+from stackbisect.errors import InfraError
+from stackbisect.host import Node
+
+
+class LostJobError(InfraError):
+    """The job gave no result, and another may."""
+
+    def __init__(self, cause: str, remedy: str = "`stackbisect resume` tries it again.") -> None:
+        super().__init__(cause, remedy)
+
+
+class NoSuchNodesError(InfraError):
+    def __init__(self, why: str) -> None:
+        super().__init__(f"Slurm has no nodes for the job: {why}.", "See docs/slurm.md.")
+
+
+class Engine(Protocol):
+    @property
+    def description(self) -> str: ...
+
+    def check(self, pool: Pool) -> None:
+        """Raises UsageError for settings that Slurm does not know."""
+
+    def name_of(self, pool: Pool) -> str: ...
+
+    def nodes(self, pool: Pool) -> list[Listed]: ...
+
+    def gpus_of(self, node: Node, listed: Sequence[Listed]) -> int:
+        """How many a job can have there."""
+
+    def run(self, request: Request, among: Collection[str], directory: Path) -> Answer:
+        """Has an agent carry out the order in `directory`, on some of those nodes."""
+
+
+def job_name(directory: Path) -> str:
+    return f"stackbisect-{directory.name}"
+
+
+def last_words(directory: Path) -> str:
+    """What the agent printed, as the end of a sentence."""
+    log = directory / orders.AGENT_LOG
+    lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
+    return f": {lines[-1][:300].rstrip('.')}" if lines else ""

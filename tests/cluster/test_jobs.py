@@ -1,0 +1,175 @@
+"""Trials as jobs of a real Slurm: what they ask for, and what happens when they are cut short."""
+
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from stackbisect.cache import cache_directory, content_key
+from tests.commands import Ran, stackbisect
+
+
+def verdicts(ran):
+    return [trial["observation"]["verdict"] for trial in ran.events("trial-ran")]
+
+
+def test_a_bisections_trials_are_jobs_that_run_at_once(bench, cluster):
+    with bench.held(bench.bisect("--slurm", "--jobs=2")) as process:
+        bench.let_go()
+        cluster.wait_until(lambda: len(bench.runs) >= 2)
+        (bench.directory / "hold").touch()
+        cluster.wait_until((bench.directory / "held").exists)
+        seen = len(bench.runs)
+        cluster.wait_until(lambda: len(bench.runs) >= max(seen, 4))  # While one is still held.
+        bench.let_go()
+        ran = bench.finish(process)
+    assert (ran.code, ran.blamed) == (0, [bench.culprit])
+    recorded = [[it["commit"], it["nodes"][0]["name"], it["job"]] for it in ran.events("trial-ran")]
+    assert sorted(recorded) == sorted(bench.runs)
+    assert "the sum is wrong" in "".join(log.read_text() for log in bench.out.glob("logs/*.log"))
+    assert not (cache_directory("jobs") / content_key(str(bench.out))).exists()
+
+
+def test_a_job_asks_for_what_the_file_says(bench, cluster):
+    config = bench.configured(
+        'partition = "short"\naccount = "vision"\nconstraint = "east"\ngres = "gpu:2"\n'
+        'time = "7:00"\ncpus-per-task = 3\noptions = ["--comment=a b; $(c)"]\n'
+    )
+    ran = bench.run(bench.matrix(config))
+    ((_, node, job, gpus),) = bench.runs
+    assert (ran.code, node, gpus) == (0, "right", "0,1")
+    shown = cluster.run("squeue", "-h", "-tall", f"-j{job}", "-o", "%P|%a|%f|%l|%c|%k")
+    assert shown == "short|vision|east|7:00|3|a b; $(c)"
+
+
+def _cancel(cluster, bench):
+    cluster.run("scancel", bench.job)
+
+
+def _preempt(cluster, bench):
+    cluster.run("srun", "--partition=urgent", "--exclusive", f"--nodelist={bench.node}", "true")
+
+
+def _lose_the_node(cluster, bench):
+    cluster.run("scontrol", "update", f"NodeName={bench.node}", "State=DOWN", "Reason=test")
+
+
+def _suspend(cluster, bench):
+    cluster.run("scontrol", "suspend", bench.job)
+    cluster.wait_until(lambda: ") T " in Path(f"/proc/{bench.pid}/stat").read_text())
+    cluster.run("scontrol", "resume", bench.job)
+    bench.let_go()
+
+
+@pytest.mark.parametrize(
+    ("harm", "words"),
+    [
+        (_cancel, "was cancelled"),
+        (_preempt, "was pre-empted"),
+        (_lose_the_node, "lost a node"),
+        (_suspend, "was suspended"),
+    ],
+)
+def test_a_job_that_slurm_disturbs_is_run_again_in_a_clean_checkout(bench, cluster, harm, words):
+    with bench.held(bench.matrix("--slurm")) as process:
+        harm(cluster, bench)
+        ran = bench.finish(process)
+    assert (ran.code, verdicts(ran), len(bench.runs)) == (0, ["pass"], 2)
+    assert f"infra: Slurm job {bench.job} {words}" in ran.text
+
+
+def test_with_no_retry_left_it_is_infra_and_never_a_crash(bench, cluster):
+    with bench.held(bench.matrix(bench.configured("retries = 0"))) as process:
+        _cancel(cluster, bench)
+        ran = bench.finish(process)
+    assert (ran.code, verdicts(ran)) == (3, ["infra"])
+
+
+def test_a_commands_own_death_and_hang_stay_its_own(bench):
+    bench.check = ["--run", "kill -TERM $$"]
+    assert verdicts(bench.run(bench.matrix("--slurm"))) == ["crash"]
+    bench.check = ["--run", "sleep 100"]
+    assert verdicts(bench.run(bench.matrix("--slurm", "--timeout=0.5"))) == ["hang"]
+
+
+def test_a_job_that_never_starts_is_given_up(bench, cluster):
+    ran = bench.run(bench.matrix(bench.configured('queue-seconds = 1\noptions = ["--hold"]')))
+    assert ran.code == 3 and "did not start in" in str(ran.result) and not cluster.jobs()
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_ctrl_c_cancels_the_jobs(bench, cluster, jobs):
+    matrix = bench.file('[axes]\nenv.N = ["1", "2"]\npython = "3.11"', "matrix.toml")
+    flags = [bench.configured(f"jobs = {jobs}"), f"--matrix={matrix}"]
+    with bench.held(bench.matrix(*flags)) as process:
+        process.send_signal(signal.SIGINT)
+        ran = bench.finish(process)
+    assert ran.code == 130 and not cluster.jobs()
+    assert bench.job in cluster.jobs("CANCELLED,COMPLETING")
+
+
+def test_resume_picks_up_a_job_that_is_still_running(bench, cluster):
+    with bench.held(bench.bisect("--slurm")) as process:
+        process.kill()
+    # Another run must not take the checkout that the job is in.
+    assert stackbisect(*bench.matrix("--run=true"), out=bench.directory / "other").code == 0
+    assert cluster.jobs() == [bench.job]
+    with bench.started(["resume", bench.out]) as process:
+        assert any("picking up 1 Slurm job" in line for line in process.stdout)
+        bench.let_go()
+        ran = bench.finish(process)
+    assert (ran.code, ran.blamed) == (0, [bench.culprit])
+    assert [it["job"] for it in ran.events("trial-ran")] == [run[2] for run in bench.runs]
+
+
+def test_another_command_in_the_same_directory_cancels_what_was_left(bench, cluster):
+    with bench.held(bench.bisect("--slurm")) as process:
+        process.kill()
+    ran = bench.run(bench.matrix("--slurm"))
+    assert ran.code == 0 and bench.job in cluster.jobs("CANCELLED,COMPLETING")
+
+
+def test_inside_an_allocation_trials_are_its_steps(bench, cluster):
+    command = [*bench.command(bench.bisect("--slurm", "--jobs=2")), f"--out={bench.out}"]
+    text = cluster.run("salloc", "--nodes=2", *command)
+    ran = Ran(0, text, bench.out)
+    assert ran.blamed == [bench.culprit]
+    assert {run[1] for run in bench.runs} == {"left", "right"}
+    assert len({run[2] for run in bench.runs}) == 1
+    with pytest.raises(subprocess.CalledProcessError, match="status 2"):
+        cluster.run("salloc", *bench.command(bench.matrix("--slurm", "--nodes=2")))
+
+
+def test_a_command_starts_its_own_ranks_on_the_jobs_nodes(bench):
+    bench.check = ["--run", 'test "$(srun hostname | sort | xargs)" = "left right"']
+    ran = bench.run(bench.matrix("--slurm", "--nodes=2"))
+    assert ran.code == 0
+    assert [node["name"] for node in ran.events("trial-ran")[0]["nodes"]] == ["left", "right"]
+
+
+def test_secrets_reach_the_job_and_no_file_of_the_run(bench):
+    bench.env["HUB_TOKEN"] = secret = "correct-horse-battery"
+    bench.check = ["--run", 'echo "$HUB_TOKEN"; test "${#HUB_TOKEN}$SLURM_PROCID" = 21']
+    assert bench.run(bench.matrix("--slurm", "--env=HUB_TOKEN")).code == 0
+    assert not [it for it in bench.out.rglob("*") if it.is_file() and secret in it.read_text()]
+
+
+@pytest.mark.parametrize(
+    ("flags", "file", "words"),
+    [
+        (["--nodes=2"], None, "Add --slurm"),
+        (["--slurm", "--runtime=docker"], None, "--runtime apptainer"),
+        (["--slurm", "--nodes=2", "--gpus=3"], None, "Give a multiple of 2"),
+        (["--slurm", "--nodes=2", "--launcher=mpirun"], None, "Leave out --launcher"),
+        ([], 'partiton = "all"', "Did you mean 'partition'?"),
+        ([], 'partition = "none"', "nvalid partition"),
+        ([], '[cpu]\nconstraint = "north"', "Invalid feature"),
+        ([], 'time = "an hour"', "a time limit"),
+        ([], 'options = ["--wrap=true"]', "--wrap is set for each job"),
+        ([], 'options = ["--no-such"]', "unrecognized option"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_runs(bench, flags, file, words):
+    ran = bench.run(bench.matrix(*flags, *[bench.configured(file)] if file else []))
+    assert ran.code == 2 and words in ran.text and not bench.out.exists()
