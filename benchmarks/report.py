@@ -13,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 
@@ -89,7 +88,7 @@ def _plan(job: str, cells: tuple[PlannedCell, ...]) -> MatrixPlanned | Qualifica
 def _trial(cell: PlannedCell, of: Subject, check: Check, seen: Observation, log: str) -> str:
     """A line of the journal, without the masking that would take most of the benchmark's time."""
     trial = TrialRan(cell.id, of.commit, of.label, check.probe, check.device, seen, True, 1, log)
-    return json.dumps({"event": "trial-ran", **asdict(trial)}) + "\n"
+    return json.dumps({"event": "trial-ran", **vars(trial)}, default=vars) + "\n"
 
 
 def _right() -> Observation:

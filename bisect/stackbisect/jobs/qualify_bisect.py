@@ -123,7 +123,9 @@ def _with_answer(noted: GroupSearched, search: Bisection, request: Request) -> G
     headline = f"{search.headline}." if culprits else f"{search.headline}. {search.reason}"
     if request.stored and search.outcome is Outcome.NO_REGRESSION:
         headline = f"{request.baseline.label} now fails in the same way: {_OF_THE_STACK}."
-    lines = tuple(search.explanation.lines) if search.explanation else ()
+    # Lines that were not narrowed to the end would read as guilty, without their page's caveats.
+    accounts = search.explanation.accounts if search.explanation else ()
+    lines = tuple(line for it in accounts if it.narrowed.minimal for line in it.lines)
     links = read_links(saved_run(search.directory).journal)
     answer = replace(noted, headline=headline, outcome=search.outcome, culprits=culprits)
     return replace(answer, lines=lines, links=links)

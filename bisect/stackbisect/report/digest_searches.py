@@ -28,7 +28,7 @@ def digest_search(result: Document) -> Digest:
     )
     lines = diff_of(result.get("lines", ()))
     sections = (
-        Section("Lines", listing=lines, language="diff"),
+        Section(_title_of_lines(result.get("explanation")), listing=lines, language="diff"),
         *_symptom(result["symptom"]),
         *_tables(result),
     )
@@ -49,6 +49,11 @@ def diff_of(lines: Sequence[Document]) -> str:
         rows += [] if line["was"] is None else [f"- {line['was']}"]
         rows.append(f"{'-' if line['change'] == 'removed' else '+'} {line['text']}")
     return "\n".join(rows)
+
+
+def _title_of_lines(explanation: Document | None) -> str:
+    is_done = not explanation or all(it["minimal"] for it in explanation["culprits"])
+    return "Lines" if is_done else "Lines that are not ruled out yet"
 
 
 def _culprits(result: Document) -> Iterator[tuple[str, str]]:
