@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from stackbisect.cache import cache_directory
 from stackbisect.runtimes.base import Task
 from stackbisect.runtimes.docker.containers import Containers
 from stackbisect.runtimes.docker.daemon import Daemon
@@ -173,3 +174,9 @@ def test_ssh_carries_tasks_and_their_deadlines(stocked, slim_cell, monkeypatch, 
 def test_the_doctor_lists_the_gpus_there(stocked, slim_cell):
     ran = stackbisect("doctor", *slim_cell.flags, env={"STACKBISECT_OFFLINE": "1"})
     assert all(it in ran.text for it in ("files are copied", "535.104.05", "V100"))
+
+
+def test_pruning_removes_the_volumes_too(run, stocked):
+    assert run("true", writes=[cache_directory("ccache")]).ok and stocked.client.volumes.list()
+    assert stackbisect("images", "prune").code == 0
+    assert stocked.client.volumes.list() == []
