@@ -19,9 +19,9 @@ _POLL_SECONDS = 0.1
 def leased(uuids: Sequence[str], number: int, progress: Progress) -> Iterator[tuple[str, ...]]:
     """Waits until `number` of the GPUs are free at once. The kernel frees a killed run's."""
     if not (held := _take(uuids, number)):
-        with progress.activity(f"waiting for {count(number, 'GPU')}"):
-            while not (held := _take(uuids, number)):
-                pause(_POLL_SECONDS)
+        progress.say(f"waiting for {count(number, 'GPU')}, which other probes hold")
+        while not (held := _take(uuids, number)):
+            pause(_POLL_SECONDS)
     try:
         yield tuple(held)
     finally:

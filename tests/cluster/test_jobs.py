@@ -93,6 +93,14 @@ def test_a_commands_own_death_and_hang_stay_its_own(bench):
     assert verdicts(bench.run(bench.matrix("--slurm", "--timeout=0.5"))) == ["hang"]
 
 
+def test_a_queue_that_takes_no_jobs_is_waited_for(bench, cluster):
+    cluster.run("scontrol", "update", "PartitionName=short", "State=DRAIN")
+    with bench.started(bench.matrix(bench.configured('partition = "short"'))) as process:
+        waited = any("the queue takes no more jobs" in line for line in process.stdout)
+        cluster.run("scontrol", "update", "PartitionName=short", "State=UP")
+        assert waited and bench.finish(process).code == 0
+
+
 def test_a_job_that_never_starts_is_given_up(bench, cluster):
     ran = bench.run(bench.matrix(bench.configured('queue-seconds = 1\noptions = ["--hold"]')))
     assert ran.code == 3 and "did not start in" in str(ran.result) and not cluster.jobs()

@@ -18,7 +18,7 @@ from stackbisect.process import pause
 from stackbisect.progress import Progress
 from stackbisect.wording import duration
 
-_FULL = re.compile(r"(?i)MaxSubmit|GrpSubmit|temporarily un")
+_FULL = re.compile(r"(?i)MaxSubmit|GrpSubmit|temporarily un|partition not available")
 _UNREACHED = re.compile(r"(?i)timed out|unable to contact|zero bytes|no result after")
 _UNKNOWN_SETTING = re.compile(
     r"(?i)invalid (partition|account|qos|feature|generic|--)|unrecognized option|is ambiguous"

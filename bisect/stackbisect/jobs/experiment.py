@@ -115,7 +115,7 @@ class Experiment:
             cell = cell_with_packages(self.setup.project, place.cell)
             sides.append(Side(label, cell, place.lock, commit, shown.observation))
         rate = self.failure_rate(probe, bad) or 1.0
-        how = (shown.device, self.method.patterns, facts, rate)
+        how = (shown.device, self.method.patterns, facts, rate, shown.nodes)
         if folder := write_case(
             self.setup, self.run, Case(headline, probe, sides[0], sides[1], *how)
         ):

@@ -110,6 +110,7 @@ def _case_of(finding: Finding) -> Case:
         finding.trials.patterns,
         tuple(facts),
         rate,
+        nodes=bad[0].nodes,
     )
 
 

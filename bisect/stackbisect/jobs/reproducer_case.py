@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from stackbisect.config.cell import Cell
+from stackbisect.host import Node
 from stackbisect.jobs.bisect_reading import Patterns
 from stackbisect.observation import Device, Observation
 from stackbisect.probes.base import Probe
@@ -25,7 +26,8 @@ class Side:
 class Case:
     """`headline` names the cause, as in "torch 1.11.0 is the culprit". `facts` are further rows
     for the bug report, each a name and a text. `failure_rate` is the share of the bad side's
-    runs that failed. Where both sides pass, they are told apart by their metrics."""
+    runs that failed, and `nodes` are those of one. Where both sides pass, they are told apart by
+    their metrics."""
 
     headline: str
     probe: Probe
@@ -35,6 +37,7 @@ class Case:
     patterns: Patterns = field(default_factory=Patterns)
     facts: tuple[tuple[str, str], ...] = ()
     failure_rate: float = 1.0
+    nodes: tuple[Node, ...] = ()
 
     @property
     def sides(self) -> dict[str, Side]:

@@ -142,11 +142,14 @@ def _notes(kit: Kit) -> Iterator[str]:
 
 
 def _environment(setup: Setup, case: Case) -> Iterator[str]:
-    good, bad, host = _contents(case.good), _contents(case.bad), setup.host
+    good, bad = _contents(case.good), _contents(case.bad)
+    host = case.nodes[0].host if case.nodes else setup.host
     same = _headlines(case.bad)
     shared = [(name, it) for name, it in same.items() if _headlines(case.good).get(name) == it]
     gpus = ", ".join(gpu.name for gpu in host.gpus)
     machine = [("Host", host.system), ("GPUs", gpus or "none"), ("Driver", host.driver or "")]
+    if case.nodes[1:]:
+        machine.append(("Nodes", f"{len(case.nodes)} such, under Slurm; the script uses one"))
     yield "## Environment"
     yield _listed([*shared, *machine])
     names = [name for name in sorted(good.keys() | bad.keys()) if good.get(name) != bad.get(name)]

@@ -71,7 +71,8 @@ class _Triage:
         self._commits = green.commit_in(setup.source), red.commit_in(setup.source)
         self._old, self._new = green.place(turn.green), red.place(turn.red)
         self._moved = differences(self._old, self._new)
-        self._hosts = host_differences(green.started.host, red.started.host)
+        self._red_host = red.host_of(turn.red, turn.check)
+        self._hosts = host_differences(green.host_of(turn.green, turn.check), self._red_host)
         runtime = setup.runtimes[0].name
         self._untried = [it for it in self._moved if not _can_vary(runtime, it)]
         if runtime == "host":
@@ -113,14 +114,14 @@ class _Triage:
         if experiment.bench.shares_builds:
             self._setup.progress.say("again, with each environment's own build")
             return self.answer(run, replace(method, rebuild=True))
-        request = self._request
+        request, here = self._request, experiment.runs(self._probe, red)[-1].host(self._setup.host)
         return why_neither(
             found,
             experiment.runs(self._probe, green),
             experiment.runs(self._probe, red),
             request.turn.failure.observation,
             outside=[*self._untried, *request.flags],
-            hosts=self._hosts or host_differences(self._setup.host, request.red.started.host),
+            hosts=self._hosts or host_differences(here, self._red_host),
         )
 
     def _contrast(self, experiment: Experiment, green: str, red: str) -> Conclusion:

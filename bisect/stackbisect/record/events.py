@@ -88,3 +88,7 @@ class TrialRan:
     log: str | None
     nodes: tuple[Node, ...] = ()
     job: str | None = None
+
+    def host(self, of_the_run: Host) -> Host:
+        """The first of Slurm's nodes, if it ran on those."""
+        return self.nodes[0].host if self.nodes and self.nodes[0].name else of_the_run
