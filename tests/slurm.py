@@ -75,8 +75,8 @@ class Slurm:
     def jobs(self, states="PENDING,RUNNING,SUSPENDED"):
         return self.run("squeue", "-h", "-o", "%i", f"--states={states}").split()
 
-    def wait_until(self, holds):
-        deadline = time.monotonic() + 120
+    def wait_until(self, holds, seconds=120):
+        deadline = time.monotonic() + seconds
         while not holds():
             assert time.monotonic() < deadline, (self.directory / "log").read_text()[-1500:]
             time.sleep(0.1)

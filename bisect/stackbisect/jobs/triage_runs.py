@@ -15,7 +15,6 @@ from stackbisect.host import Host
 from stackbisect.observation import Verdict
 from stackbisect.record.directory import saved_run
 from stackbisect.record.events import RunStarted, TrialRan
-from stackbisect.record.shards import hosts_by_cell
 from stackbisect.report.matrix_events import Check, MatrixPlanned
 from stackbisect.report.matrix_result import Entry, MatrixResult, Row, read_result
 from stackbisect.runtimes.differences import MASK, Difference, Kind, Place, between
@@ -51,8 +50,7 @@ class Night:
         )
 
     def host_of(self, row: Row, check: Check) -> Host:
-        journal = saved_run(self.path).journal
-        host = hosts_by_cell(journal, [row.cell])[row.cell]
+        journal, host = saved_run(self.path).journal, self.started.host
         trials = (it for it in journal.read(TrialRan) if it.cell == row.cell)
         return next((it.host(host) for it in trials if Check(it.probe, it.device) == check), host)
 
