@@ -52,12 +52,16 @@ def test_a_node_without_a_network_trains_with_another_machines_build(other_machi
     assert_trained_without_compiling(Ran(done.returncode, printed, tmp_path / "out"))
 
 
-def test_apptainer_trains_with_dockers_image_and_build(
-    filled_by_docker, apptainer, other_machine, tmp_path
+def test_apptainer_trains_with_dockers_image_and_build_here_and_on_two_nodes(
+    filled_by_docker, apptainer, slurm, other_machine, tmp_path
 ):
     env = other_machine | apptainer | {"DOCKER_HOST": f"unix://{tmp_path}/none"}
     flags = [*filled_by_docker, TRAINING, "--runtime=apptainer"]
     assert_trained_without_compiling(stackbisect("matrix", *flags, out=tmp_path / "out", env=env))
+    flags += ["--slurm", "--nodes=2", "--offline"]
+    ran = stackbisect("matrix", *flags, out=tmp_path / "spread", env=env | slurm)
+    (seen,) = (trial["observation"] for trial in ran.events("trial-ran"))
+    assert (seen["verdict"], seen["proof"]["nodes"]) == ("pass", "2")
 
 
 def test_a_remote_daemon_trains_with_the_stores_image_and_build(
