@@ -27,7 +27,7 @@ _cancelled = threading.Event()
 class Command:
     """`env` is added to this process's environment, or replaces it when `sealed`.
 
-    One that `tidies` runs also while all others are being cancelled.
+    One that `tidies` up after an interruption runs also while all others are being cancelled.
     """
 
     argv: Sequence[str]

@@ -117,7 +117,26 @@ def test_ctrl_c_cancels_the_jobs(bench, cluster, jobs):
     assert bench.job in cluster.jobs("CANCELLED,COMPLETING")
 
 
-def test_resume_picks_up_a_job_that_is_still_running(bench, cluster):
+def allocate(bench, cluster):
+    bench.env["SLURM_JOB_ID"] = cluster.run(
+        "sbatch", "--parsable", "-o/dev/null", "--wrap=sleep 999"
+    )
+    cluster.wait_until(lambda: cluster.jobs("RUNNING"))
+
+
+def test_ctrl_c_ends_a_step_and_leaves_the_allocation(bench, cluster):
+    allocate(bench, cluster)
+    with bench.held(bench.matrix("--slurm")) as process:
+        process.send_signal(signal.SIGINT)
+        assert bench.finish(process).code == 130
+    cluster.wait_until(lambda: not Path(f"/proc/{bench.pid}").exists())
+    assert cluster.jobs() == [bench.job]
+
+
+@pytest.mark.parametrize("as_a_step", [False, True])
+def test_resume_picks_up_a_job_that_is_still_running(bench, cluster, as_a_step):
+    if as_a_step:
+        allocate(bench, cluster)
     with bench.held(bench.bisect("--slurm")) as process:
         process.kill()
     # Another run must not take the checkout that the job is in.

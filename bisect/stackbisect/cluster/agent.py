@@ -56,6 +56,8 @@ def become_rank(order: Order, argv: list[str]) -> None:
     assert order.work
     command = _on_this_node(order.work.command)
     place = {name: os.environ[name] for name in launcher_variables(os.environ)}
+    if "PMIX_SERVER_TMPDIR" in place:
+        place["APPTAINER_BIND"] = place["PMIX_SERVER_TMPDIR"]
     words = [*command.argv[: order.work.wrapping], *argv]
     os.execvpe(words[0], words, command.environment | place)
 

@@ -8,7 +8,13 @@ from pathlib import Path
 
 from stackbisect.cluster import commands, orders
 from stackbisect.cluster.commands import Listed
-from stackbisect.cluster.engine import LostJobError, NoSuchNodesError, job_name
+from stackbisect.cluster.engine import (
+    LostJobError,
+    NoSuchNodesError,
+    cancelled_if_left,
+    job_name,
+    last_words,
+)
 from stackbisect.cluster.orders import Answer
 from stackbisect.cluster.steps import Steps
 from stackbisect.config.slurm import Pool, Request
@@ -18,6 +24,7 @@ from stackbisect.probes.in_cell.launch.variables import for_srun
 from stackbisect.process import Command, pause, run
 from stackbisect.wording import count
 
+_POLL_SECONDS = 0.05
 _YEAR = 365 * 24 * 3600  # The agent keeps the work's deadline, and Slurm the allocation's.
 
 
@@ -63,20 +70,17 @@ class Allocation:
             steps = Steps(self._job, names)
             argv = [*steps.srun(1), f"--job-name={job_name(directory)}", "--chdir=/"]
             argv += orders.agent_command("lead", directory, *names)
-            try:
-                ended = run(Command(argv, _YEAR, env=steps.variables, sealed=True))
-            except BaseException:
-                commands.cancel_step(self._job["SLURM_JOB_ID"], job_name(directory))
-                raise
+            # Through a file: srun would end its step if a killed run's pipe broke.
+            argv = ["sh", "-c", 'exec "$@" >"$0" 2>&1', str(directory / orders.AGENT_LOG), *argv]
+            _run_step(Command(argv, _YEAR, env=steps.variables, sealed=True, tidies=True), directory)
         if answer := orders.read(directory / orders.ANSWER, Answer):
             return answer
-        why = commands.complaint(ended)
-        raise LostJobError(f"The step on {names[0]} ended with no result: {why}.")
+        raise LostJobError(f"The step on {names[0]} ended with no result{last_words(directory)}.")
 
     @contextmanager
     def _holding(self, number: int, among: Collection[str]) -> Iterator[list[str]]:
         while not (names := self._take(number, among)):
-            pause(0.1)
+            pause(_POLL_SECONDS)
         try:
             yield names
         finally:
@@ -89,3 +93,12 @@ class Allocation:
             taken = free[:number] if len(free) >= number else []
             self._busy |= set(taken)
         return taken
+
+
+def _run_step(srun: Command, directory: Path) -> None:
+    """An interruption goes to the agent. Killing srun would leave it no time to end the work."""
+    waiter = threading.Thread(target=run, args=[srun], daemon=True)
+    with cancelled_if_left(directory):
+        waiter.start()
+        while waiter.is_alive():
+            pause(_POLL_SECONDS)

@@ -58,7 +58,7 @@ def complaint(completed: Completed) -> str:
 
 def require_controller() -> None:
     """Sooner than any other command gives up."""
-    if not (pinged := ask(["scontrol", "ping"])).ok or "UP" not in pinged.output.split():
+    if "UP" not in (pinged := ask(["scontrol", "ping"])).output.split():
         raise InfraError(f"Slurm does not answer: {complaint(pinged)}.", "Check with `sinfo`.")
 
 
@@ -82,23 +82,26 @@ def read_nodes(text: str, default_only: bool) -> list[Listed]:
 
 
 def find_job(name: str) -> Queued | None:
-    """None once Slurm has forgotten it."""
+    """Or the step of that name. None once Slurm has forgotten it."""
     listed = ask(["squeue", *_named(name), "--states=all", "-h", "-o", "%i|%T|%r"])
     if not listed.ok:
         raise InfraError(f"Slurm does not answer: {complaint(listed)}.", "Check with `squeue`.")
     rows = [line.split("|", 2) for line in listed.output.splitlines() if line.count("|") >= 2]
-    return Queued(*rows[0]) if rows else None
+    return (
+        Queued(*rows[0]) if rows else next((Queued(it, "RUNNING", "") for it in _steps(name)), None)
+    )
 
 
 def cancel(name: str) -> None:
     """By name, which is known before the job is, so that no interruption can miss one."""
     _tidy(["scancel", *_named(name)])
+    if steps := _steps(name):
+        _tidy(["scancel", "--signal=TERM", *steps])  # So that the agent can end its own steps.
 
 
-def cancel_step(job: str, name: str) -> None:
-    steps = _tidy(["squeue", "--steps", f"--jobs={job}", "-h", "-o", "%i %j"]).output.splitlines()
-    if ours := [line.split()[0] for line in steps if line.endswith(f" {name}")]:
-        _tidy(["scancel", "--signal=TERM", *ours])
+def _steps(name: str) -> list[str]:
+    listed = _tidy(["squeue", "--steps", f"--user={os.getuid()}", "-h", "-o", "%i %j"])
+    return [line.split()[0] for line in listed.output.splitlines() if line.endswith(f" {name}")]
 
 
 def _tidy(argv: Sequence[str]) -> Completed:

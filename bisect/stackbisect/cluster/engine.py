@@ -1,11 +1,12 @@
 """What gets a job its nodes: the queue, or an allocation that is there already."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
 from stackbisect.cluster import orders
-from stackbisect.cluster.commands import Listed
+from stackbisect.cluster.commands import Listed, cancel
 from stackbisect.cluster.orders import Answer
 from stackbisect.config.slurm import Pool, Request
 from stackbisect.errors import InfraError
@@ -44,6 +45,15 @@ class Engine(Protocol):
 
 def job_name(directory: Path) -> str:
     return f"stackbisect-{directory.name}"
+
+
+@contextmanager
+def cancelled_if_left(directory: Path) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        cancel(job_name(directory))
+        raise
 
 
 def last_words(directory: Path) -> str:

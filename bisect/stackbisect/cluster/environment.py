@@ -43,6 +43,11 @@ class OnNodes:
         paths = tuple(it for it in (task.cwd, *task.reads, *task.writes) if it.exists())
         self.answer = self._submit(Order(request.nodes, request.holds_gpus, paths, work))
         assert self.answer.completed
+        if self.contents.lock.runtime != "host" and command.argv[0].endswith("apptainer"):
+            from stackbisect.runtimes.apptainer.containers import start_failure  # Slow to import.
+
+            if failure := start_failure(self.answer.completed):
+                raise failure
         for line in self.answer.completed.output.splitlines() if on_line else ():
             assert on_line
             on_line(line)

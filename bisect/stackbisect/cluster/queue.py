@@ -3,13 +3,18 @@
 import re
 import shlex
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from stackbisect.cluster import commands, orders
 from stackbisect.cluster.commands import Listed, Queued, complaint
-from stackbisect.cluster.engine import LostJobError, NoSuchNodesError, job_name, last_words
+from stackbisect.cluster.engine import (
+    LostJobError,
+    NoSuchNodesError,
+    cancelled_if_left,
+    job_name,
+    last_words,
+)
 from stackbisect.cluster.orders import Answer
 from stackbisect.config.slurm import Pool, Request
 from stackbisect.errors import InfraError, UsageError
@@ -76,13 +81,13 @@ class Queue:
         return next((it.gpus for it in listed if it.name == node.name), len(node.host.gpus))
 
     def run(self, request: Request, among: Collection[str], directory: Path) -> Answer:
-        with _cancelled_if_left(directory):
+        with cancelled_if_left(directory):
             self._submit(request, among, directory)
         return self.follow(directory)
 
     def follow(self, directory: Path) -> Answer:
         watch = _Watch(job_name(directory), self._queue_seconds, self._progress)
-        with _cancelled_if_left(directory):
+        with cancelled_if_left(directory):
             while True:
                 ended = watch.has_ended()
                 if answer := orders.read(directory / orders.ANSWER, Answer):
@@ -161,16 +166,6 @@ class _Watch:
         if self.seconds > _QUIET_SECONDS and not self._said:
             self._progress.say(f"Slurm job {job.job} is waiting: {job.reason}")
             self._said = True
-
-
-@contextmanager
-def _cancelled_if_left(directory: Path) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        with suppress(KeyboardInterrupt):
-            commands.cancel(job_name(directory))
-        raise
 
 
 def _loss(job: Queued | None, directory: Path) -> LostJobError:

@@ -48,6 +48,7 @@ def open_experiment(
     setup: Setup, run: RunDirectory, method: Method, cell: Cell, moving: set[str]
 ) -> Iterator["Experiment"]:
     """Whether `cell` can have GPUs decides where every variant is run."""
+    setup = replace(setup, seated_as=cell)
     gpus = gpus_for(setup, cell, run)
     with open_variants(setup, run, gpus, set() if method.rebuild else moving) as bench:
         bench.rebuilds = method.rebuild and bool(setup.build_command)

@@ -53,9 +53,11 @@ class Placed:
 def gpus_for(setup: Setup, cell: Cell, run: RunDirectory) -> GpuAccess:
     if not setup.cluster or not cell.cuda:
         return gpu_access(cell, setup.host)
-    seat = cell.static_only or setup.cluster.seat(cell, True, run)
+    seat = cell.static_only or setup.cluster.seat(setup.seated_as or cell, True, run)
     if isinstance(seat, str):
         return GpuAccess(why_not=seat)
+    if (there := gpu_access(cell, seat.host)).why_not:
+        return there
     return GpuAccess((_FROM_SLURM,) * seat.gpus * setup.cluster.nodes)
 
 
@@ -90,7 +92,7 @@ def _ranks(setup: Setup, probe: Probe) -> int:
 
 
 def _as_a_job(setup: Setup, cluster: Cluster, launch: Launch, run: RunDirectory) -> Placed:
-    seat = cluster.seat(launch.cell, launch.on_gpus, run)
+    seat = cluster.seat(setup.seated_as or launch.cell, launch.on_gpus, run)
     if isinstance(seat, str):
         raise InfraError(f"Slurm has no nodes for the job: {seat}.", "See docs/slurm.md.")
     used = features_used(launch.build.cpu_features, launch.build.commands)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from stackbisect.cache import cache_directory
 from stackbisect.cluster.cluster import Cluster
+from stackbisect.config.cell import Cell
 from stackbisect.config.project import Project
 from stackbisect.errors import StackbisectError
 from stackbisect.host import Host
@@ -39,7 +40,8 @@ class Setup:
     """`build_command` replaces the project's, and is run in place. `locks` are by cell ID.
 
     `resumes` is the start of the run that this one goes on with. `gpus` is how many a run gets.
-    With a `cluster`, cells go on at once, and their builds take `build_turns`.
+    With a `cluster`, cells go on at once, and their builds take `build_turns`. The variants of a
+    cell all run on the nodes of the one that they are `seated_as`.
     """
 
     project: Project
@@ -60,6 +62,7 @@ class Setup:
     resumes: RunStarted | None = None
     gpus: int | None = None
     cluster: Cluster | None = None
+    seated_as: Cell | None = None
     build_turns: AbstractContextManager[object] = field(default_factory=nullcontext)
 
 
