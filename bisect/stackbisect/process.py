@@ -18,7 +18,7 @@ from stackbisect.output import LineHandler, Output
 from stackbisect.redaction import redact
 
 # Descendants inherit this variable, which finds them after they leave the process group.
-_MARK = "STACKBISECT_PROCESS"
+MARK = "STACKBISECT_PROCESS"
 _POLL_SECONDS = 0.1
 _cancelled = threading.Event()
 
@@ -121,7 +121,7 @@ def _start(command: Command, mark: str) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         command.argv,
         cwd=command.cwd,
-        env=command.environment | {_MARK: mark},
+        env=command.environment | {MARK: mark},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -183,7 +183,7 @@ def _end_tree(child: subprocess.Popen[bytes], mark: str) -> None:
 
 
 def _marked(mark: str) -> list[psutil.Process]:
-    needle = f"{_MARK}={mark}".encode()
+    needle = f"{MARK}={mark}".encode()
     found = []
     for pid in psutil.pids():
         with suppress(OSError, psutil.Error):

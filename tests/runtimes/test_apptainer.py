@@ -2,8 +2,10 @@
 
 import ast
 import os
+import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -136,3 +138,19 @@ def test_an_image_that_cannot_be_had_is_explained(node, slim_cell, tmp_path, cas
         flags = ["--store", slim_cell.damaged_store(tmp_path) if "damaged" in case else tmp_path]
     ran = stackbisect("cache", "fetch", *slim_cell.flags, "--runtime=apptainer", *flags, env=env)
     assert (ran.code, complaint in ran.text) == (3, True)
+
+
+def test_a_slurm_job_runs_in_the_container_or_is_infra(node, slim_cell, slurm, tmp_path):
+    flags = [*slim_cell.flags, "--runtime=apptainer", "--store", slim_cell.store, "--offline"]
+    flags += ["--slurm", *GREETS_AS_V1]
+    ran = stackbisect("matrix", "v1", *flags, out=tmp_path / "out", env=node | slurm)
+    assert ran.code == 0 and all(trial["job"] for trial in ran.events("trial-ran"))
+    # As on a node whose kernel refuses containers.
+    real = shutil.which("apptainer", path=node["PATH"])
+    (tmp_path / "apptainer").write_text(
+        f'#!/bin/sh\n[ -z "$SLURM_JOB_ID" ] || set -- exec /no/image true\nexec {real} "$@"\n'
+    )
+    (tmp_path / "apptainer").chmod(0o755)
+    env = node | slurm | {"PATH": f"{tmp_path}:{Path(real).resolve().parent}:{node['PATH']}"}
+    ran = stackbisect("matrix", "v1", *flags, out=tmp_path / "out", env=env)
+    assert ran.code == 3 and "Apptainer could not start" in str(ran.result)

@@ -43,7 +43,7 @@ class OnNodes:
         paths = tuple(it for it in (task.cwd, *task.reads, *task.writes) if it.exists())
         self.answer = self._submit(Order(request.nodes, request.holds_gpus, paths, work))
         assert self.answer.completed
-        if self.contents.lock.runtime != "host" and command.argv[0].endswith("apptainer"):
+        if self.contents.lock.runtime == "apptainer":
             from stackbisect.runtimes.apptainer.containers import start_failure  # Slow to import.
 
             if failure := start_failure(self.answer.completed):

@@ -19,7 +19,7 @@ from stackbisect.cluster.orders import Answer
 from stackbisect.config.slurm import Pool, Request
 from stackbisect.errors import InfraError, UsageError
 from stackbisect.host import Node
-from stackbisect.process import pause
+from stackbisect.process import MARK, pause
 from stackbisect.progress import Progress
 from stackbisect.wording import duration
 
@@ -100,7 +100,9 @@ class Queue:
         others = sorted({it.name for it in self.nodes(request.pool)}.difference(among))
         agent = shlex.join(orders.agent_command("lead", directory))
         script = f"exec {agent} >{shlex.quote(str(directory / orders.AGENT_LOG))} 2>&1"
-        argv = ["sbatch", *request.options, *[f"--exclude={','.join(others)}"] * bool(others)]
+        # A job that started on this very machine would otherwise be ended with sbatch.
+        argv = ["env", f"--unset={MARK}", "sbatch", *request.options]
+        argv += [f"--exclude={','.join(others)}"] * bool(others)
         argv += [f"--job-name={job_name(directory)}", "--no-requeue", "--export=ALL", "--chdir=/"]
         argv += ["--output=/dev/null", "--error=/dev/null", f"--wrap={script}"]
         started, waited = time.monotonic(), 0.0
