@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from stackbisect.observation import Table
 from stackbisect.printing import plain
 from stackbisect.report.digest import Case, Digest, Section, Status
+from stackbisect.report.digest_checks import check_sections
 from stackbisect.report.junit import junit_xml
 from stackbisect.report.summary import summary_markdown
 
@@ -40,6 +41,15 @@ def test_a_tables_cell_holds_any_text(text):
     assert {it.type for it in cell.children} <= {"text", "code_inline"}
     words = plain(text.replace("\r\n", "?\n")).split()
     assert ("".join(it.content for it in cell.children), last.content) == (" ".join(words), "end")
+
+
+def test_what_failed_is_listed_before_what_gave_no_answer():
+    cases = [
+        Case("a", "x", Status.ERROR, "not run", ""),
+        Case("a", "y", Status.FAILED, "wrong", ""),
+    ]
+
+    assert [row[0] for row in next(check_sections(cases)).table.rows] == ["wrong", "not run"]
 
 
 def test_a_summary_of_a_huge_run_fits_a_comment_and_says_what_it_leaves_out():

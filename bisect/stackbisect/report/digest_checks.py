@@ -54,7 +54,7 @@ def check_sections(cases: Sequence[Case]) -> Iterator[Section]:
         ("Not run, or excused", (Status.SKIPPED,)),
     ):
         alike: dict[tuple[str, str], list[Case]] = defaultdict(list)
-        for case in (it for it in cases if it.status in statuses):
+        for case in (it for status in statuses for it in cases if it.status is status):
             alike[case.word, case.message].append(case)
         rows = tuple(
             (word, _some(it.name for it in group), _some(it.suite for it in group), message)
