@@ -63,6 +63,11 @@ def redact(text: str) -> str:
     return text
 
 
+def shortened(text: str, length: int) -> str:
+    """Masked first: the stump of a secret can no longer be told from other text."""
+    return redact(text)[:length]
+
+
 def remember_secrets(settings: object) -> None:
     """From now on `redact` masks the secrets in these variables, arguments or tables of a file."""
     _known.add(spelling for secret in _secrets_in(settings) for spelling in _spellings(secret))

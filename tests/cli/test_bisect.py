@@ -94,7 +94,7 @@ def test_a_run_lands_under_reports_when_started_elsewhere(repo, tmp_path):
     (run,) = (tmp_path / "reports").iterdir()
     written = {file.name for file in run.iterdir()}
     always = {"index.html", "journal.jsonl", "lock.json", "logs", "result.json"}
-    assert written == always | {"reproducer"}
+    assert written == always | {"junit.xml", "summary.md", "reproducer"}
 
 
 def test_an_earlier_run_in_the_same_directory_is_kept(repo, tmp_path):

@@ -48,3 +48,11 @@ def test_a_horovod_without_nccl_does_not_pass_for_one_with_it(
     target = Target(stack.cell, stack.environment, build.directory, tmp_path, tmp_path / "log", 300)
     observation = NcclLoaded().observe(replace(target, variables=preloaded, nccl_library=library))
     assert observation.signature == "wrong: no shared NCCL"
+
+
+def test_a_secret_that_a_failing_rank_prints_stays_in_no_file(stack):
+    script = stack.directory / "tell.py"
+    script.write_text("import os\nraise ValueError(os.environ['HUB_TOKEN'])")
+    ran = stack.probe("--script", script, env={"HUB_TOKEN": "correct-horse-battery"})
+    assert "ValueError: ***" in ran.text
+    assert not [it for it in ran.out.rglob("*") if it.is_file() and b"horse" in it.read_bytes()]

@@ -152,7 +152,7 @@ def setup_from(
     pins = dict(resumes.revisions if resumes else {})
     return Setup(
         project,
-        PinnedSource(source.origin, source.version_file, pins),
+        PinnedSource(source.origin, source.version_file, source.labels, pins=pins),
         runtimes,
         host,
         progress,

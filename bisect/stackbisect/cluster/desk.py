@@ -56,6 +56,7 @@ class Desk:
             if earlier and answer and answer.completed:
                 self._left.remove(job)
                 shutil.copytree(earlier.scratch, ticket.scratch, symlinks=True, dirs_exist_ok=True)
+                remove_tree(earlier.scratch)
                 _close(job, log)
                 return answer
         return None

@@ -11,6 +11,7 @@ from stackbisect.cluster.orders import Answer
 from stackbisect.config.slurm import Pool, Request
 from stackbisect.errors import InfraError
 from stackbisect.host import Node
+from stackbisect.redaction import shortened
 
 
 class LostJobError(InfraError):
@@ -60,4 +61,4 @@ def last_words(directory: Path) -> str:
     """What the agent printed, as the end of a sentence."""
     log = directory / orders.AGENT_LOG
     lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
-    return f": {lines[-1][:300].rstrip('.')}" if lines else ""
+    return f": {shortened(lines[-1], 300).rstrip('.')}" if lines else ""

@@ -24,7 +24,7 @@ _INPUT_SUFFIXES = (".py", ".sh", ".toml", ".patch", ".diff", ".whl")
 class PinnedSource(Source):
     """Remembers what each name meant, since HEAD and branches move on."""
 
-    pins: dict[str, str] = field(default_factory=dict)
+    pins: dict[str, str] = field(default_factory=dict, kw_only=True)
 
     def resolve(self, name: str | None) -> str:
         pinned = self.pins.get(name or "")

@@ -22,6 +22,7 @@ from stackbisect.probes.failure_text import Usual
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.environment import VariantMade, VariantNamed
 from stackbisect.record.events import TrialRan
+from stackbisect.redaction import shortened
 from stackbisect.runtimes.differences import Place, differences
 from stackbisect.runtimes.lock import Lock
 from stackbisect.runtimes.specs import pip_specs
@@ -151,7 +152,7 @@ class VariantBench:
         except UsageError as error:
             excuse = " ".join(error.cause.split()).partition(" hint:")[0].rstrip(".")
             return Observation(
-                Verdict.NOT_RUN, f"it cannot be installed: {excuse[:_LONGEST_EXCUSE]}"
+                Verdict.NOT_RUN, f"it cannot be installed: {shortened(excuse, _LONGEST_EXCUSE)}"
             )
         except FixedPartError as error:
             return replace(error.failure, summary=error.cause)

@@ -6,6 +6,7 @@ from stackbisect.cache import content_key
 from stackbisect.observation import Observation, Table, Verdict
 from stackbisect.probes.failure_text import NOTHING_USUAL, Usual, find_cause
 from stackbisect.process import Completed
+from stackbisect.redaction import shortened
 
 UNTESTABLE = 125
 NOT_STARTED = (126, 127)
@@ -43,7 +44,7 @@ def describe_failure(
     tests = _name_tests(cause.tests)
     return Observation(
         verdict,
-        ": ".join(filter(None, [f"{subject} {ending}", tests, cause.line[:300]])),
+        ": ".join(filter(None, [f"{subject} {ending}", tests, shortened(cause.line, 300)])),
         signature=": ".join(filter(None, [verdict, ending, tests, cause.key])),
         evidence=_output_of(completed, cause.line),
         command_line=completed.command_line,
@@ -73,5 +74,5 @@ def _output_of(completed: Completed, cause: str = "") -> tuple[Table, ...]:
     lines = completed.output.strip().splitlines()
     at_error = [number for number, line in enumerate(lines) if cause and cause[:60] in line]
     end = at_error[0] + _LINES_AFTER_ERROR + 1 if at_error else len(lines)
-    rows = tuple((line[:200],) for line in lines[:end][-_SHOWN_LINES:])
+    rows = tuple((shortened(line, 200),) for line in lines[:end][-_SHOWN_LINES:])
     return (Table("From the output", ("",), rows),) if rows else ()

@@ -47,6 +47,8 @@ def run_suite(
     except (OSError, ValueError) as error:
         cause = f"The probe suite gave no result: {completed.last_lines(3)}"
         raise InfraError(cause, f"It needs Python 3.7 or later. See {target.log}.") from error
+    finally:
+        result.unlink(missing_ok=True)  # It has the ranks' output, with no secret masked.
 
 
 def as_observation(fields: Mapping[str, Any], command_line: str = "") -> Observation:
