@@ -2,7 +2,6 @@ import pytest
 
 from stackbisect import redaction
 from stackbisect.output import Output
-from stackbisect.probes.in_cell.masking import clipped
 from stackbisect.redaction import redact, remember_secrets
 
 
@@ -71,8 +70,3 @@ def test_a_log_does_not_split_a_secret_in_an_endless_line(tmp_path):
         output.feed(b"word " * 30_000 + b"abc12")
         output.feed(b"3def456 end")
     assert (tmp_path / "log").read_text().endswith("word *** end")
-
-
-@pytest.mark.parametrize("before", range(280, 301, 5))
-def test_a_line_that_the_suite_cuts_keeps_no_stump_of_a_word(before):
-    assert clipped(f"{'x' * (before - 1)} {'Zq7-' * 6}").strip() == "x" * (before - 1)

@@ -51,8 +51,13 @@ def test_a_horovod_without_nccl_does_not_pass_for_one_with_it(
 
 
 def test_a_secret_that_a_failing_rank_prints_stays_in_no_file(stack):
-    script = stack.directory / "tell.py"
-    script.write_text("import os\nraise ValueError(os.environ['HUB_TOKEN'])")
-    ran = stack.probe("--script", script, env={"HUB_TOKEN": "correct-horse-battery"})
-    assert "ValueError: ***" in ran.text
-    assert not [it for it in ran.out.rglob("*") if it.is_file() and b"horse" in it.read_bytes()]
+    """Not even the stump of it, where the line is cut."""
+    raises = "raise ValueError('x' * 279 + os.environ['HUB_TOKEN'])"
+    (file := stack.directory / "tell.py").write_text(f"import os\ndef tell(world):\n    {raises}")
+    (matrix := stack.directory / "probes.toml").write_text(
+        f'[[probe]]\nname = "tell"\nfunction = "{file.name}:tell"'
+    )
+    env = {"HUB_TOKEN": "Zq7horse-battery-staple"}
+    ran = stack.probe("--matrix", matrix, "--probe=tell", env=env)
+    assert ran.code == 1 and "x***" in str(ran.result)
+    assert not [it for it in ran.out.rglob("*") if it.is_file() and b"Zq7h" in it.read_bytes()]

@@ -7,7 +7,6 @@ import os
 import re
 
 MASK = "***"
-_LONGEST_LINE = 300
 _WORDS = "TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|API_?KEY|ACCESS_KEY|PRIVATE_KEY|JWT"
 SECRET_NAME = rf"[A-Z0-9_]*(?:(?:{_WORDS})[A-Z0-9_]*|_PAT)"
 # Such a variable says where a secret is or how tokens are counted, and its value is ordinary text.
@@ -30,10 +29,3 @@ def masked(text: str) -> str:
     for value in sorted(values, key=len, reverse=True):
         text = text.replace(value, MASK)
     return text
-
-
-def clipped(line: str) -> str:
-    """Without the word that the cut falls in: the host cannot mask the stump of a secret."""
-    if len(line) <= _LONGEST_LINE:
-        return line
-    return re.sub(r"[^\s=:'\"]*$", "", line[:_LONGEST_LINE]) or line[:_LONGEST_LINE]

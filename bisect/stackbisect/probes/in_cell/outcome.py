@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Iterable, Mapping, Sequence
 
-from .masking import clipped
-
 PASS, WRONG, CRASH, HANG, SLOW = "pass", "wrong", "crash", "hang", "slow"
 INFRA, NOT_RUN = "infra", "not-run"
 FAILURES = (WRONG, CRASH, HANG, SLOW)
@@ -50,7 +48,7 @@ def wrong(finding: str, summary: str, *evidence: Table) -> Outcome:
 
 
 def listing(title: str, lines: Iterable[str]) -> Table:
-    return Table(title, ("",), [(clipped(line),) for line in lines])
+    return Table(title, ("",), [(line[:300],) for line in lines])
 
 
 def on_ranks(ranks: int, device: str = "") -> str:

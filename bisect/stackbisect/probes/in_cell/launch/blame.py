@@ -6,7 +6,7 @@ import re
 import signal
 from typing import Sequence
 
-from ..masking import clipped
+from ..masking import masked
 from ..outcome import CRASH, WRONG, Outcome, Table, listing
 from .events import Rank
 
@@ -55,7 +55,7 @@ def describe_rank(rank: Rank) -> Outcome:
     raised = rank.latest.get("raised")
     if not raised:
         return describe_death(subject, status, output, during)
-    error = clipped(f"{raised['kind']}: {raised['message']}".strip(": ").splitlines()[0])
+    error = f"{raised['kind']}: {raised['message']}".strip(": ").splitlines()[0][:300]
     verdict = WRONG if raised["kind"] == "AssertionError" else CRASH
     summary = f"{subject} fails{during}: {error}"
     return Outcome(verdict, summary, f"{verdict}: {_steady(error)}", _last_lines(subject, output))
@@ -65,8 +65,9 @@ def describe_death(subject: str, status: int, output: str, during: str = "") -> 
     how = f"exits with {status}" if status else "exits without reporting"
     if status < 0:
         how = f"is killed by {_signal_name(-status)}"
+    output = masked(output)
     errors = _EXCEPTION.findall(output) if status > 0 else []
-    cause = f": {clipped(errors[-1])}" if errors else ""
+    cause = f": {errors[-1][:300]}" if errors else ""
     summary, signature = f"{subject} {how}{during}{cause}", f"{CRASH}: {how}{_steady(cause)}"
     return Outcome(CRASH, summary, signature, _last_lines(subject, output))
 

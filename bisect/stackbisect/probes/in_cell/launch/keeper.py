@@ -24,6 +24,7 @@ from types import TracebackType
 from typing import Any
 
 from .. import libraries
+from ..masking import masked
 from .events import DUMP, PLAN, STOP, Reporter, is_there
 from .launchers import LAUNCHERS
 
@@ -113,7 +114,7 @@ def _report_error(error: BaseException, reporter: Reporter) -> None:
     code = error.code if isinstance(error, SystemExit) else 1
     status = code % 256 if isinstance(code, int) else int(code is not None)
     if status:
-        kind, message = type(error).__name__, str(error)[:2000]
+        kind, message = type(error).__name__, masked(str(error))[:2000]
         reporter.report("raised", kind=kind, message=message, status=status, time=time.time())
 
 
@@ -141,7 +142,8 @@ def _keep(child: int, output: int, directory: Path, supervisor: Any, reporter: R
             end(child, signal.SIGKILL)
     for _ in range(4):  # What the pipe still holds.
         tail = (tail + _pass_on(output, 0))[-_KEPT_BYTES:]
-    reporter.report("ended", status=status, output=tail.decode(errors="replace"), time=ended)
+    said = masked(tail.decode(errors="replace"))
+    reporter.report("ended", status=status, output=said, time=ended)
     while status and not _is_over(directory, supervisor):
         time.sleep(_POLL_SECONDS)
 
