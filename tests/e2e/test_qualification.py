@@ -43,8 +43,9 @@ def test_its_fix_is_a_go_on_the_cpu_matrix_and_can_be_the_next_baseline(tmp_path
     lacking = {check["probe"] for check in checks(ran) if check["status"] == "not-applicable"}
     assert {"allreduce/min", "p2p/nccl", "kernel-coverage"} <= lacking
 
-    # Going back loses what came with 0.24, which must not pass for a feature that never was.
+    # Going back brings a crash that 0.24 fixed.
     back = qualify(tmp_path / "back", "v0.23.0", "--matrix", "cpu", baseline=ran.out)
 
-    assert back.result["builds"] == 0
+    assert (back.code, back.result["builds"]) == (1, 0)
+    assert {check["probe"] for check in checks(back) if check["blocks"]} == {"collective/barrier"}
     assert back.result["counts"]["passed"] > 40
