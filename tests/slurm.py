@@ -29,6 +29,7 @@ AuthType=auth/munge
 AuthInfo=socket={directory}/munge.socket
 StateSaveLocation={directory}
 SlurmdSpoolDir={directory}/%n
+TmpFS={directory}/%n
 SlurmctldPidFile={directory}/slurmctld.pid
 SlurmdPidFile={directory}/%n.pid
 ProctrackType=proctrack/linuxproc
