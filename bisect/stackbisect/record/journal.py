@@ -1,11 +1,13 @@
 """The journal: append-only JSON lines, from which every report is made."""
 
 import json
+import os
 import re
 import threading
+from collections import defaultdict
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -15,6 +17,7 @@ from stackbisect.redaction import redact
 
 Event = TypeVar("Event")
 _READ_AT_ONCE = 1 << 20
+_EVENT = re.compile(rb'\{"event": "([^"]*)"')
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {}
 
 
@@ -24,7 +27,8 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._writing = threading.Lock()
+        self._writing, self._reading = threading.Lock(), threading.Lock()
+        self._index = _Index()
 
     def start(self, event: object) -> None:
         """Begin anew. An earlier journal stays whole until this one has its first line."""
@@ -40,14 +44,14 @@ class Journal:
 
     def read(self, kind: type[Event]) -> list[Event]:
         """The events of one kind, oldest first."""
-        start = f'{{"event": "{_name(kind)}"'.encode()
-        with self._path.open("rb", buffering=_READ_AT_ONCE) as file:
-            # A line with no end was torn by a kill.
-            return [
-                self._parse(kind, line, number)
-                for number, line in enumerate(file, 1)
-                if line.startswith(start) and line.endswith(b"\n")
-            ]
+        with self._reading, self._path.open("rb", buffering=_READ_AT_ONCE) as file:
+            if not self._index.describes(file):
+                self._index = _Index()
+            self._index.catch_up(file)
+            events = self._index.events[kind]
+            for number, start, size in self._index.lines[_name(kind).encode()][len(events) :]:
+                events.append(self._parse(kind, os.pread(file.fileno(), size, start), number))
+            return list(events)
 
     def _parse(self, kind: type[Event], line: bytes, number: int) -> Event:
         try:
@@ -58,6 +62,32 @@ class Journal:
                 "Restore the file, or use the version of stackbisect that wrote it.",
             ) from error
         return event
+
+
+class _Index:
+    """Each line is found and parsed once: a large run's journal has hundreds of megabytes, and a
+    report asks for twenty kinds of event."""
+
+    def __init__(self) -> None:
+        self.lines: dict[bytes, list[tuple[int, int, int]]] = defaultdict(list)
+        self.events: dict[type, list[Any]] = defaultdict(list)
+        self._inode, self._count, self._end, self._last = 0, 0, 0, b""
+
+    def describes(self, file: BinaryIO) -> bool:
+        """Whether the file has only grown since it was last read."""
+        last = os.pread(file.fileno(), len(self._last), self._end - len(self._last))
+        return os.fstat(file.fileno()).st_ino == self._inode and last == self._last
+
+    def catch_up(self, file: BinaryIO) -> None:
+        self._inode = os.fstat(file.fileno()).st_ino
+        file.seek(self._end)
+        for line in file:
+            if not line.endswith(b"\n"):  # It was torn by a kill, or is being written.
+                return
+            self._count += 1
+            if named := _EVENT.match(line):
+                self.lines[named[1]].append((self._count, self._end, len(line)))
+            self._end, self._last = self._end + len(line), line
 
 
 def _line(event: object) -> str:

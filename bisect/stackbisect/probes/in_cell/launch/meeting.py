@@ -48,6 +48,9 @@ class Meeting:
         address = _own_address(far[0]) if far and len(set(nodes)) > 1 else _LOOPBACK
         interface = _interface_of(address)
         variables = {"GLOO_SOCKET_IFNAME": interface, "HOROVOD_GLOO_IFACE": interface}
+        if address != _LOOPBACK and "OMPI_MCA_btl_tcp_if_exclude" not in os.environ:
+            # As horovodrun does. Open MPI waits for ever on a network that others cannot reach.
+            variables["OMPI_MCA_btl_tcp_if_include"] = interface
         if self._store:
             self._store.server_close()
             variables.update(self._for_horovod(nodes, self._store.server_address[1]))
