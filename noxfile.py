@@ -59,7 +59,9 @@ for command_name in COMMANDS:
 def tests(session: nox.Session) -> None:
     """Run the tests, one real CPU build of Horovod among them."""
     install(session, "test")
-    session.run("pytest", "--numprocesses=2", "--dist=loadgroup", *session.posargs)
+    # The tests start stackbisect a thousand times, and it must not be compiled for each.
+    env = {"PYTHONDONTWRITEBYTECODE": None}
+    session.run("pytest", "--numprocesses=2", "--dist=loadgroup", *session.posargs, env=env)
 
 
 @nox.session

@@ -29,3 +29,18 @@ def test_a_damaged_line_is_named(tmp_path):
         file.write(b'{"event": "run-stopped", "reason": \xff}\n')
     with pytest.raises(UsageError, match=r"Line 2 of .*journal\.jsonl cannot be read"):
         journal.read(RunStopped)
+
+
+def test_a_journal_that_was_read_is_followed_as_it_grows_or_begins_anew(tmp_path):
+    path = tmp_path / "journal.jsonl"
+    reader, writer = Journal(path), Journal(path)
+    writer.append(RunStopped("one"))
+    line = path.read_text().replace("one", "two")
+    for part, reasons in ((line[:40], ["one"]), (line[40:], ["one", "two"])):
+        with path.open("a") as file:
+            file.write(part)
+        assert [it.reason for it in reader.read(RunStopped)] == reasons
+    path.write_text(line.replace("two", "six") * 2)
+    assert reader.read(RunStopped) == [RunStopped("six")] * 2
+    writer.start(RunStopped("anew"))
+    assert reader.read(RunStopped) == [RunStopped("anew")]

@@ -1,17 +1,16 @@
 """Writes a matrix run's result.json and index.html."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from stackbisect.cache import write_atomically
 from stackbisect.record.directory import RunDirectory
 from stackbisect.report.html import write_page
 from stackbisect.report.matrix_events import PlannedCell
 from stackbisect.report.matrix_patterns import FailurePattern, axis_values
 from stackbisect.report.matrix_result import Entry, MatrixResult, Row, read_result
 from stackbisect.report.matrix_view import MatrixView
+from stackbisect.report.result_file import write_result
 from stackbisect.runtimes.resolve import locked_versions
 
 
@@ -21,8 +20,7 @@ def write_matrix_files(run: RunDirectory) -> None:
 
 def write_matrix_reports(run: RunDirectory, result: MatrixResult) -> None:
     view = MatrixView(result)
-    document = _document(result, view.patterns)
-    write_atomically(run.path / "result.json", json.dumps(document, indent=1) + "\n")
+    write_result(run.path, _document(result, view.patterns), len(result.entries))
     values = {"result": result, "view": view, "versions_in": locked_versions}
     write_page(run, "matrix.html.j2", len(result.entries), **values)
 

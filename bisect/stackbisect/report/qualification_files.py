@@ -1,9 +1,7 @@
 """Writes a qualification's result.json and index.html, from its journal alone."""
 
-import json
 from dataclasses import asdict
 
-from stackbisect.cache import write_atomically
 from stackbisect.qualification import wording
 from stackbisect.qualification.classes import Entry
 from stackbisect.qualification.events import Sample
@@ -13,8 +11,7 @@ from stackbisect.qualification.verdict import Covered, Group, Qualification, rea
 from stackbisect.record.directory import RunDirectory
 from stackbisect.report.html import write_page
 from stackbisect.report.qualification_view import QualificationView
-
-_MOST_INDENTED = 2000  # Python indents JSON slowly.
+from stackbisect.report.result_file import write_result
 
 
 def write_qualification_files(run: RunDirectory) -> None:
@@ -22,8 +19,7 @@ def write_qualification_files(run: RunDirectory) -> None:
 
 
 def write_qualification_reports(run: RunDirectory, found: Qualification) -> None:
-    indent = 1 if len(found.entries) <= _MOST_INDENTED else None
-    write_atomically(run.path / "result.json", json.dumps(_document(found), indent=indent) + "\n")
+    write_result(run.path, _document(found), len(found.entries))
     view = QualificationView(found)
     write_page(run, "qualification.html.j2", len(found.entries), found=found, view=view)
 

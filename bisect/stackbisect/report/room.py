@@ -17,7 +17,7 @@ _PAGE_BYTES = 9_000_000
 _BYTES_A_CHECK = 420
 _LEAST, _MOST = 400_000, 4_000_000
 _SHARES = {"first of a kind": 0.35, "failure": 0.3, "rest": 0.25, "summary": 0.1}
-_MOST_SEARCHED, _SHORT_LOG = 100_000_000, 50_000  # Bytes of logs: about a second's work.
+_MOST_SEARCHED, _SHORT_LOG = 50_000_000, 50_000  # Bytes of logs: about half a second's work.
 _COUNTING_IS_FASTER = 10
 _LONG_SUMMARY, _SHORT_SUMMARY = 2000, 110
 
@@ -82,4 +82,6 @@ class Room:
 
 def _size(text: str) -> int:
     """On the page."""
-    return len(visible(escape(text)).encode())
+    escaped = escape(text)
+    is_plain = escaped.isascii() and escaped.isprintable()
+    return len(escaped) if is_plain else len(visible(escaped).encode())
