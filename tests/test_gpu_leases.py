@@ -12,12 +12,12 @@ from tests.commands import STACKBISECT
 from tests.quiet import Quiet
 from tests.repositories import Repo
 
-_NVIDIA_SMI = "#!/bin/sh\nfor n in 0 1 2; do echo 550.54.15, GPU-$n, NVIDIA A100, 8.0; done\n"
+_NVIDIA_SMI = "#!/bin/sh\nfor n in 0 1 2; do echo 990.1, GPU-$n, NVIDIA A100, 8.0; done\n"
 _CHECK = 'case "$CUDA_VISIBLE_DEVICES" in GPU*) echo "$CUDA_VISIBLE_DEVICES" >> {0}/held; \
 while [ -e {0}/hold ]; do sleep 0.1; done; esac'
 
 
-def test_a_run_waits_for_gpus_that_others_hold_or_were_killed_with(tmp_path, cuda_environment):
+def test_a_run_waits_for_gpus_that_others_hold_or_were_killed_with(tmp_path):
     Repo(tmp_path / "repo").commit()
     (tmp_path / "project.toml").write_text('name = "plain"\nrepository = "repo"\n')
     (tmp_path / "nvidia-smi").write_text(_NVIDIA_SMI)
@@ -26,7 +26,6 @@ def test_a_run_waits_for_gpus_that_others_hold_or_were_killed_with(tmp_path, cud
     (held := tmp_path / "held").touch()
     env = os.environ | {
         "PATH": f"{tmp_path}:{os.environ['PATH']}",
-        "CUDA_HOME": cuda_environment.contents.cuda_home,
         "STACKBISECT_GPU_LOCKS": str(tmp_path),
     }
     runs = []

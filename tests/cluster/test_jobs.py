@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from stackbisect.cache import cache_directory, content_key
+from tests import in_process
 from tests.commands import Ran, stackbisect
 
 
@@ -34,13 +35,15 @@ def test_a_bisections_trials_are_jobs_that_run_at_once(bench, cluster):
 def test_a_job_asks_for_what_the_file_says(bench, cluster):
     config = bench.configured(
         'partition = "short"\naccount = "vision"\nconstraint = "east"\ngres = "gpu:2"\n'
-        'time = "7:00"\ncpus-per-task = 3\noptions = ["--comment=a b; $(c)"]\n'
+        'time = "7:00"\ncpus-per-task = 2\noptions = ["--comment=a b; $(c)"]\n'
     )
-    ran = bench.run(bench.matrix(config))
+    bench.env = cluster.with_gpus(right=("550.54.15", "NVIDIA A100", "8.0"))
+    ran = bench.run(bench.matrix(config, "--gpus=2"))
+    assert [it["device"] for it in ran.events("trial-ran")] == ["gpu"]
     ((_, node, job, gpus),) = bench.runs
     assert (ran.code, node, gpus) == (0, "right", "0,1")
     shown = cluster.run("squeue", "-h", "-tall", f"-j{job}", "-o", "%P|%a|%f|%l|%c|%k")
-    assert shown == "short|vision|east|7:00|3|a b; $(c)"
+    assert shown == "short|vision|east|7:00|4|a b; $(c)"
 
 
 def _cancel(cluster, bench):
@@ -101,9 +104,16 @@ def test_a_queue_that_takes_no_jobs_is_waited_for(bench, cluster):
         assert waited and bench.finish(process).code == 0
 
 
-def test_a_job_that_never_starts_is_given_up(bench, cluster):
-    ran = bench.run(bench.matrix(bench.configured('queue-seconds = 1\noptions = ["--hold"]')))
-    assert ran.code == 3 and "did not start in" in str(ran.result) and not cluster.jobs()
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        ('queue-seconds = 1\noptions = ["--hold"]', "did not start in"),
+        ('partition = "short"\ntime = "30:00"', "over the partition's limit"),
+    ],
+)
+def test_a_job_that_never_starts_is_given_up(bench, cluster, file, words):
+    ran = bench.run(bench.matrix(bench.configured(file)))
+    assert ran.code == 3 and words in ran.text and not cluster.jobs()
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
@@ -175,6 +185,35 @@ def test_a_command_starts_its_own_ranks_on_the_jobs_nodes(bench):
     assert [node["name"] for node in ran.events("trial-ran")[0]["nodes"]] == ["left", "right"]
 
 
+def test_a_commands_step_that_is_cancelled_is_run_again_but_not_one_that_fails(bench, cluster):
+    bench.check[1] = f"srun --ntasks=1 --nodes=1 {bench.check[1]}"
+    with bench.held(bench.matrix("--slurm")) as process:
+        cluster.run("scancel", f"{bench.job}.0")
+        ran = bench.finish(process)
+    assert verdicts(ran) == ["pass"] and f"had its step {bench.job}.0 cancelled" in ran.text
+    bench.check[1] = """srun -K sh -c '[ "$SLURM_PROCID" = 0 ] || exit 3; sleep 60'"""
+    assert bench.run(bench.matrix("--slurm", "--nodes=2")).code == 1
+
+
+def test_a_triage_goes_to_the_cluster_that_the_red_run_used(bench):
+    where = ["--project", bench.directory / "project.toml", "--runtime=host", *bench.check]
+    for night, commit in (("green", bench.commits[2]), ("red", bench.culprit)):
+        stackbisect("matrix", commit, *where, "--slurm", out=bench.directory / night, env=bench.env)
+    ran = bench.run(["triage", "green", "red", "--no-explain", "--repro-rate=1"])
+    assert (ran.code, ran.blamed) == (0, [bench.culprit])
+    assert {run[1] for run in bench.runs} <= {"left", "right"}
+
+
+def test_a_failure_is_the_same_on_whichever_node(bench):
+    bench.check = ["--run", 'echo "$(hostname): RuntimeError: bad sum"; exit 1']
+    seen = []
+    for feature in ("west", "east"):
+        ran = bench.run(bench.matrix(bench.configured(f'constraint = "{feature}"')))
+        seen += [trial["observation"] for trial in ran.events("trial-ran")]
+    assert "left: Runtime" in seen[0]["summary"] and "right: Runtime" in seen[1]["summary"]
+    assert seen[0]["signature"] == seen[1]["signature"]
+
+
 def test_secrets_reach_the_job_and_no_file_of_the_run(bench):
     bench.env["HUB_TOKEN"] = secret = "correct-horse-battery"
     bench.check = ["--run", 'echo "$HUB_TOKEN"; test "${#HUB_TOKEN}$SLURM_PROCID" = 21']
@@ -193,10 +232,15 @@ def test_secrets_reach_the_job_and_no_file_of_the_run(bench):
         ([], 'partition = "none"', "nvalid partition"),
         ([], '[cpu]\nconstraint = "north"', "Invalid feature"),
         ([], 'time = "an hour"', "a time limit"),
+        ([], 'gres = "gpu:h100"', "--gres=gpu:h100:1"),
+        ([], 'mem = "999G"', "--mem=999G"),
+        ([], '[gpus]\ngpu = "A100"', "[[gpus]]"),
+        (["--slurm", "--nodes=3"], None, "--nodes=3"),
         ([], 'options = ["--wrap=true"]', "--wrap is set for each job"),
         ([], 'options = ["--no-such"]', "unrecognized option"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_runs(bench, flags, file, words):
-    ran = bench.run(bench.matrix(*flags, *[bench.configured(file)] if file else []))
+    arguments = bench.matrix(*flags, *[bench.configured(file)] if file else [])
+    ran = in_process.stackbisect(*arguments, out=bench.out, env=bench.env)
     assert ran.code == 2 and words in ran.text and not bench.out.exists()

@@ -35,7 +35,7 @@ def test_one_run_covers_two_drivers_and_says_why_not_a_third(gpu_bench):
     cells = [cell["id"] for cell in ran.result["cells"]]
     new, old, absent = (next(it for it in cells if name in it) for name in ("550", "535", "570"))
     assert on_gpus(ran) == {new: [("right", NEW[0])], old: [("left", OLD[0])]}
-    assert f"no GPUs for {absent}: the cell is for driver 570; a node has" in ran.text
+    assert f"{absent}: on left, the cell is for driver 570, and it has {OLD[0]}; on r" in ran.text
     # Only the runs on GPUs held one.
     assert sorted(len(run[3:]) for run in gpu_bench.runs) == [0, 0, 0, 1, 1]
     night, check = read_night(gpu_bench.out), Check("run", Device.GPU)

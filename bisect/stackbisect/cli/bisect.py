@@ -74,7 +74,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         check_usable(args.out)
     cell = _matrix_cell(args, project)
     setup = options.setup_from(args, terminal, project)
-    cell = cell or host_cell(setup.host)
+    cell = cell or host_cell(setup.host, bool(setup.gpus))
     if args.probe is None:
         probes = [it for it in probes if cell.cuda or not it.traits.needs_cuda] or probes
     setup = replace(

@@ -18,7 +18,9 @@ def add_flags(parser: argparse.ArgumentParser, whole_number: Callable[[str], int
         metavar="N",
         help="for each run (default: one a rank; for --run, all, or on Slurm one a node)",
     )
-    add("--slurm", action="store_true", help="build here, and run each probe as a Slurm job")
+    # With no default, so that a triage takes it over from the run that turned red.
+    text = "build here, and run each probe as a Slurm job"
+    add("--slurm", action="store_true", default=None, help=text)
     add("--slurm-config", type=Path, metavar="FILE", help="the same, with partition, account, ...")
     add("--nodes", type=whole_number, metavar="N", help="spread the ranks over so many nodes")
 

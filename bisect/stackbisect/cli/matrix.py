@@ -98,7 +98,7 @@ def _naming_the_default(args: argparse.Namespace, project: Project) -> Iterator[
 
 def _matrix(args: argparse.Namespace) -> Matrix:
     if args.runtime == "host" and not (args.matrix or args.cell):
-        return Matrix(Path("host"), (host_cell(detect_host()),))
+        return Matrix(Path("host"), (host_cell(detect_host(), bool(args.gpus)),))
     return options.matrix_from(args)
 
 

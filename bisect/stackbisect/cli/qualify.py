@@ -107,7 +107,7 @@ def _project(args: argparse.Namespace) -> Project:
 
 def _matrix(args: argparse.Namespace) -> Matrix:
     if args.runtime == "host" and not (args.matrix or args.cell):
-        return Matrix(Path("host"), (host_cell(detect_host()),))
+        return Matrix(Path("host"), (host_cell(detect_host(), bool(args.gpus)),))
     return options.matrix_from(args)
 
 

@@ -28,8 +28,9 @@ from stackbisect.runtimes.differences import MASK, Difference, Kind, between
 # Not inherited: the runs' own cells, locks and variables are used, and the check that turned.
 _OF_ONE_RUN = {"revision", "cell", "probe", "matrix", "lock", "out", "list", "runtime", "env"}
 _OF_ONE_RUN |= {"shard", *matrix_ci.FLAGS}
-_PATHS = ("project", "repo", "hold_repo", "script", "templates")
-_SHAPE_THE_CHECK = ("run", "script", "ranks", "timeout", "project", "hold", "launcher")
+_PATHS = ("project", "repo", "hold_repo", "script", "templates", "slurm_config")
+_SHAPE_THE_CHECK = {"run", "script", "timeout", "project", "hold", "launcher"}
+_SHAPE_THE_CHECK |= {"ranks", "nodes", "gpus"}
 _REDACTED = re.compile(rf"(://|=|/t/){re.escape(MASK)}")
 
 

@@ -16,7 +16,7 @@ from stackbisect import process
 from stackbisect.cluster import orders
 from stackbisect.cluster.orders import Answer, Hardware, Order, Work
 from stackbisect.cluster.relay import Relay
-from stackbisect.cluster.steps import Steps
+from stackbisect.cluster.steps import Steps, why_a_step_was_lost
 from stackbisect.host import Node, detect_host
 from stackbisect.probes.in_cell.launch.variables import RELAY, for_srun, launcher_variables
 from stackbisect.process import Command, Completed
@@ -100,7 +100,8 @@ def _run(directory: Path, work: Work, steps: Steps) -> tuple[Completed, str]:
         completed = process.run(
             replace(command, env={**command.env, **told}), directory / orders.OUTPUT
         )
-    return replace(completed, command_line=work.command.shell_line), relay.failure if relay else ""
+    spoiled = relay.failure if relay else why_a_step_was_lost(completed)
+    return replace(completed, command_line=work.command.shell_line), spoiled
 
 
 def _on_this_node(command: Command) -> Command:

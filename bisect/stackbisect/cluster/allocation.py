@@ -22,6 +22,7 @@ from stackbisect.errors import UsageError
 from stackbisect.host import Node
 from stackbisect.probes.in_cell.launch.variables import for_srun
 from stackbisect.process import Command, pause, run
+from stackbisect.progress import Progress
 from stackbisect.wording import count
 
 _POLL_SECONDS = 0.05
@@ -32,8 +33,8 @@ class Allocation:
     """Steps overlap, since the step that runs stackbisect may hold everything. So nothing keeps
     two trials off one GPU but that each has its nodes to itself."""
 
-    def __init__(self, nodes_needed: int) -> None:
-        self._job = for_srun(os.environ)
+    def __init__(self, nodes_needed: int, progress: Progress) -> None:
+        self._job, self._progress = for_srun(os.environ), progress
         number = self._job["SLURM_JOB_ID"]
         asked = commands.ask(["squeue", f"--jobs={number}", "--states=RUNNING", "-h", "-o", "%N"])
         if not (asked.ok and asked.output.strip()):
@@ -51,7 +52,7 @@ class Allocation:
         self._busy: set[str] = set()
         self._choosing = threading.Lock()
 
-    def check(self, pool: Pool) -> None:
+    def check(self, request: Request) -> None:
         """The allocation has its settings already."""
 
     def name_of(self, pool: Pool) -> str:
@@ -72,9 +73,8 @@ class Allocation:
             argv += orders.agent_command("lead", directory, *names)
             # Through a file: srun would end its step if a killed run's pipe broke.
             argv = ["sh", "-c", 'exec "$@" >"$0" 2>&1', str(directory / orders.AGENT_LOG), *argv]
-            _run_step(
-                Command(argv, _YEAR, env=steps.variables, sealed=True, tidies=True), directory
-            )
+            with cancelled_if_left(directory, self._progress):
+                _wait_for(Command(argv, _YEAR, env=steps.variables, sealed=True, tidies=True))
         if answer := orders.read(directory / orders.ANSWER, Answer):
             return answer
         raise LostJobError(f"The step on {names[0]} ended with no result{last_words(directory)}.")
@@ -97,10 +97,9 @@ class Allocation:
         return taken
 
 
-def _run_step(srun: Command, directory: Path) -> None:
-    """An interruption goes to the agent. Killing srun would leave it no time to end the work."""
+def _wait_for(srun: Command) -> None:
+    """An interruption leaves srun alone, so that the agent has time to end the work."""
     waiter = threading.Thread(target=run, args=[srun], daemon=True)
-    with cancelled_if_left(directory):
-        waiter.start()
-        while waiter.is_alive():
-            pause(_POLL_SECONDS)
+    waiter.start()
+    while waiter.is_alive():
+        pause(_POLL_SECONDS)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from stackbisect.cache import cache_directory
 from stackbisect.cluster.allocation import Allocation
-from stackbisect.cluster.commands import require_slurm
+from stackbisect.cluster.commands import require_controller, require_slurm
 from stackbisect.cluster.desk import Desk, Ticket
 from stackbisect.cluster.engine import Engine, LostJobError, NoSuchNodesError
 from stackbisect.cluster.orders import Answer, Hardware, Order
@@ -35,9 +35,10 @@ class Cluster:
         self.file, self.nodes, self._progress = file, nodes, progress
         self._queue = Queue(file.queue_seconds, progress)
         inside = file.use_allocation and os.environ.get("SLURM_JOB_ID")
-        self._engine: Engine = Allocation(nodes) if inside else self._queue
-        for pool in (file.cpu, *file.gpus):
-            self._engine.check(file.under(pool))
+        require_controller()
+        self._engine: Engine = Allocation(nodes, progress) if inside else self._queue
+        for request in file.samples(nodes):
+            self._engine.check(request)
         self._rosters = Rosters()
         self._seats = Seats(file, nodes, self._engine, self._rosters)
         self._found: dict[tuple[str, bool], Seat | str] = {}
@@ -47,13 +48,13 @@ class Cluster:
     @contextmanager
     def serving(self, run: RunDirectory) -> Iterator[None]:
         """No job outlives the block."""
-        self._desks[run.path] = desk = Desk(run.path)
+        self._desks[run.path] = desk = Desk(run.path, self._progress)
         for seen in run.earlier(NodeSeen):
             self._rosters.note(seen)
         finished = False
         try:
             if run.resumed:
-                desk.pick_up(self._queue, self._progress)
+                desk.pick_up(self._queue)
             else:
                 desk.drop_what_was_left()
             yield

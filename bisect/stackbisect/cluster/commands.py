@@ -11,7 +11,7 @@ from stackbisect.errors import InfraError, UsageError
 from stackbisect.process import Command, Completed, run
 
 _ANSWER_SECONDS = 180  # sbatch itself waits two minutes for room in a full queue.
-_SECONDS_TO_CANCEL = 20
+_SECONDS_TO_CANCEL = 10
 _GPUS = re.compile(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)")
 _UNUSABLE = re.compile(r"down|drain|drng|fail|futr|inval|unk|\*")
 _GOING_ON = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
@@ -52,7 +52,7 @@ def ask(argv: Sequence[str]) -> Completed:
 
 
 def complaint(completed: Completed) -> str:
-    lines = completed.last_lines(2).splitlines()
+    lines = [it for it in completed.last_lines(8).splitlines() if not it.startswith("**")][-2:]
     return "; ".join(re.sub(r"^(\w+: )?error: ", "", line).rstrip(".") for line in lines)
 
 
@@ -92,11 +92,11 @@ def find_job(name: str) -> Queued | None:
     )
 
 
-def cancel(name: str) -> None:
+def cancel(name: str) -> bool:
     """By name, which is known before the job is, so that no interruption can miss one."""
-    _tidy(["scancel", *_named(name)])
-    if steps := _steps(name):
+    if (answered := _tidy(["scancel", *_named(name)]).ok) and (steps := _steps(name)):
         _tidy(["scancel", "--signal=TERM", *steps])  # So that the agent can end its own steps.
+    return answered
 
 
 def _steps(name: str) -> list[str]:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stackbisect.cache import cache_directory, content_key, remove_tree
-from stackbisect.cluster import commands, orders
-from stackbisect.cluster.engine import job_name
+from stackbisect.cluster import orders
+from stackbisect.cluster.engine import cancel_job
 from stackbisect.cluster.orders import Answer, Order
 from stackbisect.cluster.queue import Queue
 from stackbisect.errors import StackbisectError
@@ -31,18 +31,19 @@ class Ticket:
 class Desk:
     """In the cache and private, not in the run directory: an order holds the cell's secrets."""
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, progress: Progress) -> None:
+        self._progress = progress
         self._root = cache_directory("jobs") / content_key(str(run))
         self._jobs, self._checkouts = self._root / "jobs", self._root / "checkouts"
         for directory in (self._root, self._jobs, self._checkouts):
             directory.mkdir(mode=0o700, exist_ok=True)
         self._left = list(self._jobs.iterdir())
 
-    def pick_up(self, queue: Queue, progress: Progress) -> None:
+    def pick_up(self, queue: Queue) -> None:
         """Waits for what an earlier attempt left, before any build can change files under it."""
         trials = [job for job in self._left if (job / _TICKET).exists()]
         if trials:
-            progress.say(f"picking up {count(len(trials), 'Slurm job')}")
+            self._progress.say(f"picking up {count(len(trials), 'Slurm job')}")
         for job in trials:
             with suppress(StackbisectError):  # Its trial is then run again.
                 queue.follow(job)
@@ -88,7 +89,7 @@ class Desk:
         while self._left:
             job = self._left.pop()
             if not (job / orders.ANSWER).exists():
-                commands.cancel(job_name(job))
+                cancel_job(job, self._progress)
 
     def close(self, keep_answers: bool) -> None:
         """An interrupted run keeps the results that it picked up and had no time to use."""

@@ -11,6 +11,7 @@ from stackbisect.cluster.orders import Answer
 from stackbisect.config.slurm import Pool, Request
 from stackbisect.errors import InfraError
 from stackbisect.host import Node
+from stackbisect.progress import Progress
 from stackbisect.redaction import shortened
 
 
@@ -24,14 +25,15 @@ class LostJobError(InfraError):
 class NoSuchNodesError(InfraError):
     def __init__(self, why: str) -> None:
         super().__init__(f"Slurm has no nodes for the job: {why}.", "See docs/slurm.md.")
+        self.why = why
 
 
 class Engine(Protocol):
     @property
     def description(self) -> str: ...
 
-    def check(self, pool: Pool) -> None:
-        """Raises UsageError for settings that Slurm does not know."""
+    def check(self, request: Request) -> None:
+        """Raises UsageError for what Slurm does not know, or could never grant."""
 
     def name_of(self, pool: Pool) -> str: ...
 
@@ -49,12 +51,17 @@ def job_name(directory: Path) -> str:
 
 
 @contextmanager
-def cancelled_if_left(directory: Path) -> Iterator[None]:
+def cancelled_if_left(directory: Path, progress: Progress) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        cancel(job_name(directory))
+        cancel_job(directory, progress)
         raise
+
+
+def cancel_job(directory: Path, progress: Progress) -> None:
+    if not cancel(name := job_name(directory)):
+        progress.say(f"warning: Slurm does not answer. Later, run: scancel --name={name}")
 
 
 def last_words(directory: Path) -> str:

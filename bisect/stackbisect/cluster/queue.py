@@ -30,6 +30,7 @@ _UNKNOWN_SETTING = re.compile(
 )
 _NO_NODES = re.compile(r"(?i)node configuration is not available|node count spec|more processors")
 _NEVER_STARTS = ("PartitionConfig", "PartitionNodeLimit", "BadConstraints")
+_OVER_A_LIMIT = re.compile(r"(?i)time limit is invalid|partition configuration not available")
 _ENDINGS = {
     "CANCELLED": "was cancelled",
     "PREEMPTED": "was pre-empted",
@@ -56,12 +57,12 @@ class Queue:
         self._queue_seconds, self._progress = queue_seconds, progress
         self._listed: dict[str | None, tuple[float, list[Listed]]] = {}
 
-    def check(self, pool: Pool) -> None:
-        commands.require_controller()
-        tried = commands.ask(["sbatch", "--test-only", *Request(pool).options, "--wrap=true"])
-        if not tried.ok and _UNKNOWN_SETTING.search(tried.output):
-            raise _refusal(complaint(tried))
-        self.nodes(pool)
+    def check(self, request: Request) -> None:
+        tried = commands.ask(["sbatch", "--test-only", *request.options, "--wrap=true"])
+        too_much = _NO_NODES.search(tried.output) or _OVER_A_LIMIT.search(tried.output)
+        all_up = all(node.up for node in self.nodes(request.pool))  # Or it may be just for now.
+        if not tried.ok and (_UNKNOWN_SETTING.search(tried.output) or (too_much and all_up)):
+            raise _refusal(complaint(tried), request)
 
     def name_of(self, pool: Pool) -> str:
         return f"the partition {pool.partition}" if pool.partition else "the default partition"
@@ -81,13 +82,13 @@ class Queue:
         return next((it.gpus for it in listed if it.name == node.name), len(node.host.gpus))
 
     def run(self, request: Request, among: Collection[str], directory: Path) -> Answer:
-        with cancelled_if_left(directory):
+        with cancelled_if_left(directory, self._progress):
             self._submit(request, among, directory)
         return self.follow(directory)
 
     def follow(self, directory: Path) -> Answer:
         watch = _Watch(job_name(directory), self._queue_seconds, self._progress)
-        with cancelled_if_left(directory):
+        with cancelled_if_left(directory, self._progress):
             while True:
                 ended = watch.has_ended()
                 if answer := orders.read(directory / orders.ANSWER, Answer):
@@ -113,7 +114,7 @@ class Queue:
             if _UNREACHED.search(sent.last_lines()):
                 raise LostJobError(f"Slurm did not take the job: {why}.")
             if not _FULL.search(sent.output):
-                raise _refusal(why)
+                raise _refusal(why, request)
             if not waited:
                 self._progress.say(f"the queue takes no more jobs ({why}); waiting for room")
             if (waited := time.monotonic() - started) > self._queue_seconds:
@@ -178,8 +179,9 @@ def _loss(job: Queued | None, directory: Path) -> LostJobError:
     return LostJobError(cause, *filter(None, [_REMEDIES.get(job.state)]))
 
 
-def _refusal(why: str) -> UsageError:
-    return UsageError(f"Slurm refuses the job: {why}.", "Correct the file of --slurm-config.")
+def _refusal(why: str, request: Request | None = None) -> UsageError:
+    job = f"a job with {' '.join(request.options)}" if request else "the job"
+    return UsageError(f"Slurm refuses {job}: {why}.", "Correct --nodes or the Slurm file.")
 
 
 def _waited_too_long(cause: str) -> InfraError:

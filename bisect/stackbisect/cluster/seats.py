@@ -13,6 +13,7 @@ from stackbisect.config.cell import Cell
 from stackbisect.config.placement import gpu_access
 from stackbisect.config.slurm import Pool, Request, SlurmFile
 from stackbisect.host import Host
+from stackbisect.probes.host_names import remember_hosts
 from stackbisect.wording import count
 
 _MOST_UNSUITED = 16
@@ -41,10 +42,10 @@ class Seats:
 
         def objection(host: Host) -> str | None:
             why_not = gpu_access(cell, host).why_not if on_gpus else None
-            return why_not and why_not.replace("this host", "a node")
+            return why_not and why_not.replace("; this host", ", and it").replace("this host", "it")
 
         reasons = []
-        for pool in self._file.gpu_pools(cell) if on_gpus else [self._file.cpu_pool(cell)]:
+        for pool in self._file.gpu_pools(cell) if on_gpus else [self._file.cpu_pool]:
             request = Request(pool, gpus=int(on_gpus))
             with self._turns[request.choice]:
                 found = self._find_in(request, objection, look)
@@ -56,12 +57,24 @@ class Seats:
     def _find_in(self, request: Request, objection: Objection, look: Look) -> Seat | str:
         roster = self._rosters.of(request)
         listed = [it for it in self._engine.nodes(request.pool) if it.gpus >= request.gpus]
+        remember_hosts(it.name for it in listed)
+        refusals: list[str] = []
+
+        def seen(among: Sequence[str]) -> bool:
+            try:
+                look(request, among)
+            except NoSuchNodesError as error:
+                refusals.append(error.why)
+                return False
+            return True
+
         while not (node := roster.choose(objection, self._nodes)):
             if len(roster.latest) >= _MOST_UNSUITED + self._nodes and roster.unseen(listed):
                 why = self._why_none(request, roster, objection, listed)
                 return f"{why} ({len(roster.latest)} of {len(listed)} seen: name yours in [[gpus]])"
-            if not any(_seen(look, request, it) for it in roster.next_looks(listed, objection)):
-                return self._why_none(request, roster, objection, listed)
+            if not any(map(seen, roster.next_looks(listed, objection))):
+                why = self._why_none(request, roster, objection, listed)
+                return f"{why}: {refusals[-1]}" if refusals and not roster.seen else why
         gpus = self._engine.gpus_of(node, listed) if request.gpus else 0
         return Seat(request.pool, Hardware.of(node.host, request.holds_gpus), node.host, gpus)
 
@@ -71,20 +84,12 @@ class Seats:
         where = self._engine.name_of(request.pool)
         if not listed:
             return f"{where} has no {'GPUs' if request.gpus else 'nodes'}"
-        objections = [objection(node.host) for node in roster.seen]
+        objections = {objection(node.host): node.name for node in reversed(roster.seen)}
         if objections and all(objections):
-            why = "; ".join(dict.fromkeys(filter(None, objections)))
+            why = "; ".join(sorted(f"on {name}, {it}" for it, name in objections.items()))
         elif objections:
             why = f"{where} has no {self._nodes} nodes that suit the cell and are alike"
         else:
-            why = f"no node of {where} can take the job"
+            why = f"no node of {where} can take {' '.join(request.options)}"
         down = [node for node in listed if not node.up and node.name not in roster.latest]
         return f"{why} ({count(len(down), 'node')} down or drained)" if down else why
-
-
-def _seen(look: Look, request: Request, among: Sequence[str]) -> bool:
-    try:
-        look(request, among)
-    except NoSuchNodesError:
-        return False
-    return True

@@ -2,12 +2,25 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 
 from stackbisect.probes.in_cell.launch.variables import launcher_variables
-from stackbisect.process import Command, run
+from stackbisect.process import Command, Completed, run
 
 _ANSWER_SECONDS = 30
+_CANCELLED = re.compile(r"\*\*\* STEP (\S+) ON \S+ CANCELLED AT \S+ \*\*\*")
+# Slurm says the same when it ends a step because a task failed, or because srun was told to.
+_OF_ITS_OWN = re.compile(
+    r"tasks? [\d,-]+: (?!Killed|Terminated)|MPI_A(BORT|bort)|[Tt]erminating Step|forcing job term"
+)
+
+
+def why_a_step_was_lost(completed: Completed) -> str:
+    """For a command that runs srun itself, of whose steps there is only the output."""
+    cancelled = None if completed.ok or completed.timed_out else _CANCELLED.search(completed.output)
+    is_lost = cancelled and not _OF_ITS_OWN.search(completed.output)
+    return f"had its step {cancelled[1]} cancelled" if cancelled and is_lost else ""
 
 
 def variables_for_slurm() -> dict[str, str]:

@@ -53,7 +53,8 @@ class Cell:
     `nccl=None` in a CUDA cell is the base image's, or the newest that suits the CUDA version.
     `driver` is a branch or a full version, and limits where the cell may use GPUs.
     `static_only` is the reason, if there is one, why no host can run this cell on a GPU.
-    `topology` is what the matrix declares of the hardware that it runs on.
+    `topology` is what the matrix declares of the hardware that it runs on. With `any_gpu`, a cell
+    without CUDA runs on whatever GPUs there are, and only there.
     """
 
     id: str
@@ -70,3 +71,4 @@ class Cell:
     packages: Packages = Packages()
     static_only: str = ""
     topology: Mapping[str, str] = field(default_factory=dict)
+    any_gpu: bool = False

@@ -19,6 +19,9 @@ class GpuAccess:
 
 
 def gpu_access(cell: Cell, host: Host) -> GpuAccess:
+    if cell.any_gpu:
+        uuids = tuple(gpu.uuid for gpu in host.gpus)
+        return GpuAccess(uuids, None if uuids else "this host has no GPU")
     if not cell.cuda:
         return GpuAccess(why_not="the cell has no CUDA")
     no_gpu = None if host.gpus and host.driver else "this host has no GPU"

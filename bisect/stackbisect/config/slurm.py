@@ -76,10 +76,15 @@ class SlurmFile(Pool):
     queue_seconds: int = Field(default=24 * 3600, ge=1, strict=True)
     use_allocation: bool = Field(default=True, strict=True)
 
-    def cpu_pool(self, cell: Cell) -> Pool:
-        """The host's own cell has whatever GPUs its machine has, and so gets the file's GRES."""
-        pool = self.under(self.cpu)
-        return pool if cell.id == "host" else pool.model_copy(update={"gres": self.cpu.gres})
+    @property
+    def cpu_pool(self) -> Pool:
+        return self.under(self.cpu).model_copy(update={"gres": self.cpu.gres})
+
+    def samples(self, nodes: int) -> list["Request"]:
+        """A request for each pool that the file speaks of, to try on Slurm."""
+        tables = self.gpus or [GpuPool()] * bool(self.gres)
+        pools = [(self.cpu_pool, 0), *((self.under(it), 1) for it in tables)]
+        return [Request(pool, nodes, gpus=gpus) for pool, gpus in pools]
 
     def gpu_pools(self, cell: Cell) -> list[Pool]:
         return [self.under(it) for it in self.gpus or [GpuPool()] if it.may_suit(cell)]

@@ -83,6 +83,8 @@ def _explain(path: Path, problem: ErrorDetails) -> UsageError:
         choices = re.findall(r"'([^']*)'", context["expected"])
         return UsageError(cause, suggest(str(problem["input"]), choices))
     wanted = _TOML_TYPES.get(problem["type"])
+    if problem["type"] == "tuple_type" and isinstance(problem["input"], dict):
+        wanted = f"it as [[{key}]], with two brackets"
     return UsageError(cause, f"Write {wanted}." if wanted else f"{problem['msg']}.")
 
 

@@ -17,7 +17,7 @@ from stackbisect.report.matrix_events import Check, Expectation, PlannedCell
 
 def checks_of(cell: Cell, probes: Sequence[Probe]) -> dict[Check, Probe]:
     """A probe that can use GPUs runs on CPUs in every cell, and on GPUs too in a CUDA cell."""
-    devices = (Device.CPU, Device.GPU) if cell.cuda else (Device.CPU,)
+    devices = [*[Device.CPU] * (not cell.any_gpu), *[Device.GPU] * bool(cell.cuda or cell.any_gpu)]
     return {
         Check(probe.name, device): probe
         for probe in probes

@@ -51,7 +51,7 @@ class Placed:
 
 
 def gpus_for(setup: Setup, cell: Cell, run: RunDirectory) -> GpuAccess:
-    if not setup.cluster or not cell.cuda:
+    if not (setup.cluster and (cell.cuda or cell.any_gpu)):
         return gpu_access(cell, setup.host)
     seat = cell.static_only or setup.cluster.seat(setup.seated_as or cell, True, run)
     if isinstance(seat, str):

@@ -128,7 +128,7 @@ def _scopes(
         tables = [table for table, cells in optional if cell.id in cells]
         yield Scope(
             plan,
-            bool(cell.cuda),
+            bool(cell.cuda or cell.any_gpu),
             tuple(check for check in plan.checks if any(_selects(it, check) for it in tables)),
             {it.name: why for it in probes if (why := _why_inapplicable(it, cell, setup.project))},
             unfit.get(cell.id, "" if cell.id in chosen else "--cell leaves the cell out"),

@@ -28,7 +28,7 @@ from stackbisect.sources.source import Source
 from stackbisect.wording import count
 
 _PROBE_FLAGS = ("run", "script")
-_TIMING_FLAGS = ("ranks", "sizes", "launcher", "env", "metric")
+_TIMING_FLAGS = ("ranks", "nodes", "gpus", "sizes", "launcher", "env", "metric")
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class _Seen:
 def open_workbench(setup: Setup, cell: Cell, run: RunDirectory) -> Iterator["Workbench"]:
     stack = Stack(setup, cell, run)
     say_withheld(stack.environment, {**cell.env, **setup.suite.env}, setup.progress)
+    if setup.gpus and not (cell.cuda or cell.any_gpu):
+        setup.progress.say(f"warning: {cell.id} has no CUDA, and gets none of --gpus")
     with checkouts(setup, run) as work:
         yield Workbench(setup, stack, run, work)
 

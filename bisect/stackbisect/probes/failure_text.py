@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from stackbisect.search.signature import bare_lines, error_line, normalise
+from stackbisect.probes.host_names import steady
+from stackbisect.search.signature import bare_lines, error_line
 
 _COMPARED_LINES = 2000
 _WORD_WITH_DIGIT = re.compile(r"\S*(?:\d|<(?:n|id|tmp|time|host|address)>)\S*")
@@ -29,7 +30,7 @@ class Usual:
     def of(output: str) -> "Usual":
         lines = bare_lines(output)
         both_ends = {*lines[:_COMPARED_LINES], *lines[-_COMPARED_LINES:]}
-        return Usual(frozenset(map(normalise, both_ends)))
+        return Usual(frozenset(map(steady, both_ends)))
 
 
 NOTHING_USUAL = Usual()
@@ -49,13 +50,13 @@ def find_cause(output: str, usual: Usual, last_words_count: bool) -> Cause:
     lines = bare_lines(output)
     found = filter(None, map(_FAILED_TEST.match, lines))
     tests = tuple(sorted({match[match.lastindex or 0] for match in found}))
-    if line := error_line(output, lambda line: normalise(line) in usual.lines):
-        return Cause(line, normalise(line), tests)
+    if line := error_line(output, lambda line: steady(line) in usual.lines):
+        return Cause(line, steady(line), tests)
     if last_words_count and not tests:
         # A line that starts as one of a passing run does, such as "testing COMMIT", is no news.
         openings = {_skeleton(line).partition(" ")[0] for line in usual.lines}
         for line in reversed(lines[-_COMPARED_LINES:]):
-            key = _skeleton(normalise(line))
+            key = _skeleton(steady(line))
             if key.partition(" ")[0] not in openings and key.strip("# "):
                 return Cause(line.strip(), key)
     return Cause(tests=tests)

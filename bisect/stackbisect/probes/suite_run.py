@@ -13,10 +13,10 @@ from stackbisect.errors import InfraError
 from stackbisect.observation import Observation
 from stackbisect.probes.base import Target
 from stackbisect.probes.export import suite_file
+from stackbisect.probes.host_names import steady
 from stackbisect.probes.in_cell.launch.variables import for_srun
 from stackbisect.probes.in_cell.settings import DEFAULT_RANKS
 from stackbisect.process import Completed
-from stackbisect.search.signature import normalise
 
 _OBSERVATION = TypeAdapter(Observation)
 # The suite ends its own hangs, so this is only for a suite that is itself stuck.
@@ -54,7 +54,7 @@ def run_suite(
 def as_observation(fields: Mapping[str, Any], command_line: str = "") -> Observation:
     """A crash's signature holds its error, which may name paths and addresses."""
     observation = _OBSERVATION.validate_python({"command_line": command_line, **fields})
-    return replace(observation, signature=normalise(observation.signature))
+    return replace(observation, signature=steady(observation.signature))
 
 
 def observations_in(document: Any, command_line: str = "") -> dict[str, Observation]:

@@ -133,4 +133,4 @@ def _of_checks(found: Qualification) -> Iterator[str]:
         yield f"{where[0]}: {reason}"
     ran = _with_a_result(found.entries)
     if found.outcome is Outcome.GO and ran and not any(case.candidate.passes for case in ran):
-        yield "no check passed: the go rests on known failures alone"
+        yield "no check passed but the builds: the go rests on known failures alone"

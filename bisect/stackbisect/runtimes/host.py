@@ -43,7 +43,7 @@ class HostRuntime:
         for part, wanted in (("python", cell.python), ("torch", cell.torch), ("cuda", cell.cuda)):
             found = self._contents.versions.get(part, "none")
             if wanted and not re.match(rf"{re.escape(wanted)}\b", found):
-                return f"the cell needs {part} {wanted}, and this host has {found}"
+                return f"the cell needs {part} {wanted}, and this host has {found} (set `{part}`)"
         if cell.gcc not in (Cell.gcc, self._gcc):  # The default is no one's choice.
             return f"the cell needs GCC {cell.gcc}, and this host has {self._gcc}"
         if cell.controller is Controller.MPI and not shutil.which("mpirun"):
@@ -96,12 +96,12 @@ class HostRuntime:
         )
 
 
-def host_cell(host: Host) -> Cell:
+def host_cell(host: Host, any_gpu: bool = False) -> Cell:
     """This machine as a cell: a CUDA one if it has both GPUs and a toolkit."""
     gpus = tuple({Gpu(f"sm_{gpu.sm}", gpu.sm): None for gpu in host.gpus if gpu.sm})
     cuda_home = _cuda_home() if gpus else None
     cuda = _cuda_version(cuda_home) if cuda_home else None
-    return Cell("host", cuda=cuda, gpus=gpus if cuda else ())
+    return Cell("host", cuda=cuda, gpus=gpus if cuda else (), any_gpu=any_gpu and not cuda)
 
 
 def _missing(wanted: Sequence[str], pins: Sequence[str]) -> str:
