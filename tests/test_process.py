@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 
@@ -33,6 +34,21 @@ def test_a_daemon_does_not_outlive_its_command():
     completed = shell("setsid sleep 600 & echo $!")
     assert completed.ok
     assert is_gone(int(completed.output))
+
+
+def test_an_interruption_while_the_child_starts_ends_it_too(monkeypatch):
+    start, started = subprocess.Popen, []
+
+    def interrupted(*arguments, **options):
+        started.append(start(*arguments, **options))
+        started[0].stdout.readline()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        shell("echo ready; sleep 20")
+    with started[0] as child:
+        assert child.wait() == -signal.SIGKILL
 
 
 def test_standard_input_is_empty():

@@ -7,8 +7,8 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -76,7 +76,7 @@ def run(command: Command, log: Path | None = None, on_line: LineHandler | None =
     check()
     started = time.monotonic()
     mark = os.urandom(8).hex()
-    with Output(command.shell_line, log, on_line) as output:
+    with Output(command.shell_line, log, on_line) as output, _ended_if_left(mark):
         try:
             child = _start(command, mark)
         except (FileNotFoundError, PermissionError) as error:
@@ -166,6 +166,16 @@ def _read(pipe: int, output: Output) -> bool:
     return bool(chunk)
 
 
+@contextmanager
+def _ended_if_left(mark: str) -> Iterator[None]:
+    """A signal may come while the child is being started, before anyone knows its ID."""
+    try:
+        yield
+    except BaseException:
+        _kill([], mark)
+        raise
+
+
 def _end_tree(child: subprocess.Popen[bytes], mark: str) -> None:
     victims = []
     if child.poll() is None:
@@ -173,6 +183,10 @@ def _end_tree(child: subprocess.Popen[bytes], mark: str) -> None:
             victims = psutil.Process(child.pid).children(recursive=True)
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)
+    _kill(victims, mark)
+
+
+def _kill(victims: list[psutil.Process], mark: str) -> None:
     for _ in range(10):  # A dying process may still fork.
         victims += _marked(mark)
         if not victims:

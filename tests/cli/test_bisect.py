@@ -3,6 +3,7 @@ import hashlib
 import signal
 import subprocess
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -136,6 +137,7 @@ def test_an_interruption_ends_the_trial_and_leaves_a_report(repo, tmp_path, sent
             time.sleep(0.05)
         process.send_signal(sent)
         assert process.wait(60) == 130
-    assert not psutil.pid_exists(int(pid_file.read_text()))
+    with suppress(psutil.NoSuchProcess):
+        psutil.Process(int(pid_file.read_text())).wait(30)  # It may not have been reaped yet.
     assert Ran(130, "", out).result["finished"] is False
     assert "did not finish" in (out / "index.html").read_text()
