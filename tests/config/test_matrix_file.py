@@ -47,7 +47,7 @@ _MISTAKES = [
     ("[axes]\nnccl = { directory = 'gone' }", "gone' is not a directory", "matrix file's"),
     ("[axes]\nnccl = { archive = '.' }", "is not a file", "matrix file's"),
     ("[axes]\n[defaults]\ngpu = ['T4', 'L4']", "defaults: gpu has several values", "V100+A100"),
-    ("[include]\ncuda = '12.4'", "mine.toml: include: ", "list"),
+    ("[include]\ncuda = '12.4'", "mine.toml: include: ", "[[include]]"),
     ("[[include]]\nid = 'a b'", "include[0].id: 'a b'", "Write it like"),
     ("[[include]]\nid = 'a'\ngcc = [9, 10]", "include[0]: two different cells", "one cell"),
     ("[axes]\n[[exclude]]\nreason = 'x'", "exclude[0]: it would exclude every", "Name an axis"),
