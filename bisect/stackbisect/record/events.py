@@ -57,7 +57,10 @@ class AppliedFixup:
 
 @dataclass(frozen=True)
 class BuildEnded:
-    """`compiled` is false when the build came from the cache, or there was nothing to build."""
+    """`compiled` is false when the build came from the cache, or there was nothing to build.
+
+    `shortcut` says how it differs from a build in a fresh directory with the project's flags.
+    """
 
     cell: str
     project: str
@@ -68,6 +71,7 @@ class BuildEnded:
     fixups: tuple[AppliedFixup, ...]
     failure: Observation | None
     log: str | None
+    shortcut: str | None = None
 
 
 @dataclass(frozen=True)
