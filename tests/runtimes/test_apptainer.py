@@ -154,3 +154,8 @@ def test_a_slurm_job_runs_in_the_container_or_is_infra(node, slim_cell, slurm, t
     env = node | slurm | {"PATH": f"{tmp_path}:{Path(real).resolve().parent}:{node['PATH']}"}
     ran = stackbisect("matrix", "v1", *flags, out=tmp_path / "out", env=env)
     assert ran.code == 3 and "Apptainer could not start" in str(ran.result)
+
+
+def test_the_shared_tmp_does_not_bring_dockers_socket(environment, task, docker_daemon):
+    socket = docker_daemon.host.removeprefix("unix://")
+    assert environment.run(task(f"test ! -S {socket}")).ok

@@ -14,12 +14,14 @@ from stackbisect.process import Command, Completed
 from stackbisect.runtimes.base import Task
 from stackbisect.runtimes.docker.mounts import plan_mounts
 from stackbisect.runtimes.docker.settings import CA_FILE, HOME, csv_line, user_variables
+from stackbisect.runtimes.docker.sockets import COVER, sockets_within
 
 REMEDY = "Run `stackbisect doctor`, or use --runtime conda."
 _ITS_OWN_MESSAGE = re.compile(r"(?:\x1b\[\d+m)*(?:(INFO:   |WARNING:)|FATAL:  |ERROR  :) ")
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 # Settings of the site or the user that say how to run, and not what a task sees.
 _PASSED_ON = re.compile(r"HOME|XDG_RUNTIME_DIR|APPTAINER_(TMPDIR|CONFIGDIR|CONFIG_FILE|USERNS)")
+_ALWAYS_SHARED = (Path("/tmp"), Path("/var/tmp"))
 
 
 def find_program() -> str | None:
@@ -64,7 +66,7 @@ class Containers:
         terminal = {name: os.environ[name] for name in ["TERM"] if name in os.environ}
         return process.attach(self._here(image, replace(task, env={**terminal, **task.env})))
 
-    def command(self, image: str, task: Task, with_gpus: bool) -> Command:
+    def command(self, image: str, task: Task, with_gpus: bool, here: bool = False) -> Command:
         """Variables that are added to it reach the task too."""
         for path in task.writes:
             if not path.exists():
@@ -78,19 +80,22 @@ class Containers:
         late["HOME"] = task.env.get("HOME", HOME)
         env = own_variables(self.program) | network.proxy_variables()
         env |= {f"APPTAINERENV_{name}": value for name, value in inside.items()}
-        argv = [self.program, "--silent", "exec", *_flags(task), *["--nv"] * with_gpus, image]
+        argv = [self.program, "--silent", "exec", *_flags(task, here), *["--nv"] * with_gpus, image]
         # Through `env`, a missing program has a shell's status and is not Apptainer's failure.
         argv += ["/usr/bin/env", *(f"{name}={value}" for name, value in late.items()), *task.argv]
         return Command(argv, task.timeout, task.cwd, env, sealed=True)
 
     def _here(self, image: str, task: Task) -> Command:
-        command = self.command(image, task, bool(task.gpus))
+        command = self.command(image, task, bool(task.gpus), here=True)
         return replace(command, env={**command.env, "CUDA_VISIBLE_DEVICES": ",".join(task.gpus)})
 
 
-def _flags(task: Task) -> list[str]:
+def _flags(task: Task, here: bool) -> list[str]:
     mounts = plan_mounts(task.reads, [task.cwd, *task.writes])
-    binds = [(mount.path, str(mount.path), mount.writable) for mount in mounts]
+    # Another machine's sockets cannot be seen from this one.
+    covered = sockets_within([*_ALWAYS_SHARED, *(it.path for it in mounts)]) if here else ()
+    binds = [(it.path, str(it.path), it.writable) for it in mounts if it.path not in covered]
+    binds += [(Path(COVER), str(socket), False) for socket in covered]
     if bundle := network.ca_bundle():
         binds.append((bundle.resolve(), CA_FILE, False))
     flags = ["--no-privs", "--no-eval", "--no-mount=home,cwd", f"--scratch={HOME}"]

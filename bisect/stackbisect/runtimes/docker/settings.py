@@ -20,6 +20,7 @@ from stackbisect.runtimes.docker.daemon import DaemonFacts
 from stackbisect.runtimes.docker.mounts import Mount, plan_mounts
 from stackbisect.runtimes.docker.names import VOLUME_LABEL
 from stackbisect.runtimes.docker.parcels import Volume, plan_parcels
+from stackbisect.runtimes.docker.sockets import COVER, sockets_within
 
 HOME = "/run/stackbisect/home"
 _HOME_OPTIONS = "exec,mode=1777"
@@ -44,6 +45,7 @@ class Settings:
     inherited: Mapping[str, str] = field(default_factory=dict)
     groups: Sequence[str] = ()
     mounts: Sequence[Mount] = ()
+    covered: Sequence[Path] = ()
     ca_bundle: Path | None = None
     gpus: Sequence[str] = ()
     devices: Sequence[str] = ()
@@ -62,9 +64,10 @@ def settings_for(
     devices = sorted(str(path) for path in infiniband.glob("*") if path.is_char_device())
     settings = _anywhere(task, image, daemon, devices, psutil.virtual_memory().total)
     groups = () if "rootless" in daemon.security else [str(group) for group in os.getgroups()]
-    return replace(
-        settings, groups=groups, mounts=plan_mounts(task.reads, [task.cwd, *task.writes])
-    )
+    mounts = plan_mounts(task.reads, [task.cwd, *task.writes])
+    covered = sockets_within(mount.path for mount in mounts)
+    mounts = tuple(mount for mount in mounts if mount.path not in covered)
+    return replace(settings, groups=groups, mounts=mounts, covered=covered)
 
 
 def remote_settings_for(task: Task, image: str, daemon: DaemonFacts, infiniband: bool) -> Settings:
@@ -161,6 +164,7 @@ def _binds(settings: Settings) -> list[tuple[str, str, bool]]:
     if settings.remote:
         return []
     binds = [(str(mount.path), str(mount.path), mount.writable) for mount in settings.mounts]
+    binds += [(COVER, str(socket), False) for socket in settings.covered]
     return binds + ([(str(settings.ca_bundle), CA_FILE, False)] if settings.ca_bundle else [])
 
 
