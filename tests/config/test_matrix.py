@@ -238,7 +238,7 @@ def test_globs_select_in_file_order_without_repeats():
     ("glob", "message"),
     [
         ("cuda11.8-py3.8-gcc11-k08", "Did you mean 'cuda11.8-py3.8-gcc11-k80'"),
-        ("k80", "Did you mean '*k80*'"),
+        ("PY3.8", "Did you mean '*PY3.8*'"),
         ("cuda12*", "is dropped: CUDA 12.4 cannot compile for K80"),
     ],
 )

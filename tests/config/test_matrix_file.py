@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stackbisect.config.matrix import load_matrix
 from stackbisect.errors import UsageError
 from tests.config.matrices import matrix_of
 
@@ -16,6 +17,16 @@ _MISTAKES = [
     ("[axis]", "unknown key 'axis'", "Did you mean 'axes'?"),
     ("[axes]\ntorch = 1.10.2", "not valid TOML", "needs quotes"),
     ("a = " + "[" * 5000, "nested too deep", "Correct"),
+    ("a = " + "[" * 100 + "]" * 100, "the limit is 100 levels", "Correct"),
+    ("a." * 1_000_000 + "b = 1", "too deep: the limit", "Correct"),
+    ("```toml\n[axes]\n```", "line 1, column 1", "code fence"),
+    ("[axes]\ngcc =\u00a011", "line 2, column 6", "no-break space"),
+    ("[axes]\ngpu = \u201cT4\u201d", "line 2, column 7", "left double quotation mark"),
+    ('[axes]\nnccl.directory = "C:\\src"', "Unescaped", "single quotes"),
+    ("[axes]\ngcc = 11\ngcc = 12\n", "line 3", "given twice"),
+    ("[policy]\nallow-known-failures = False", "line 2", "lower case"),
+    ("[axes]\ncuda: 12.4", "Expected '='", "key = value"),
+    ("[axes]\nCUDA = 12.4", "unknown key 'CUDA'", "Did you mean 'cuda'?"),
     ("[axes]\npyton = '3.8'", "axes: unknown key 'pyton'", "Did you mean 'python'?"),
     ("[axes]\npython = 3.1", "axes.python: '3.1'", "Did you mean '3.10'?"),
     ("[axes]\npython = '3.6'", "axes.python: '3.6'", "Did you mean '3.7'?"),
@@ -24,10 +35,11 @@ _MISTAKES = [
     ("[axes]\ncuda = ['12.4', '11.9']", "axes.cuda: '11.9'", "Did you mean '11.8'?"),
     ("[axes]\ncuda = 12", "axes.cuda: '12'", "Did you mean '12.9'?"),
     ("[axes]\ncuda = '12.4.131'", "axes.cuda: '12.4.131'", "Did you mean '12.4'?"),
-    ("[axes]\ncuda = 'cu124'", "axes.cuda: 'cu124'", '"12.4"'),
+    ("[axes]\ncuda = 'py310'", "axes.cuda: 'py310'", '"12.4"'),
+    ("[axes]\ncuda = 'cu12'", "axes.cuda: '12'", "Did you mean '12.9'?"),
     ("[axes]\ntorch = '1.10.3'", "axes.torch: '1.10.3'", "Did you mean '1.10.2'?"),
     ("[axes]\ngcc = '11.4'", "axes.gcc: '11.4'", "Did you mean '11'?"),
-    ("[axes]\ndriver = 'R450'", "axes.driver: 'R450'", '"450"'),
+    ("[axes]\ndriver = 'latest'", "axes.driver: 'latest'", '"450"'),
     ("[axes]\ngpu = 'V1000'", "axes.gpu: 'V1000'", "Did you mean 'V100'?"),
     ("[axes]\ngpu = 'sm_71'", "axes.gpu: 'sm_71'", "Did you mean 'sm_70'?"),
     ("[axes]\nos = 'ubuntu22.40'", "axes.os: 'ubuntu22.40'", "Did you mean 'ubuntu22.04'?"),
@@ -67,6 +79,11 @@ def test_a_mistake_is_named_with_its_remedy(text, cause, remedy):
     assert "mine.toml" in refusal.value.cause
     assert cause in refusal.value.cause
     assert remedy in refusal.value.remedy
+
+
+def test_a_file_without_end_is_refused_at_the_limit():
+    with pytest.raises(UsageError, match="the limit is 20,000,000 characters"):
+        load_matrix("/dev/zero")
 
 
 _KEYS = [

@@ -30,6 +30,7 @@ FIXUP = '[[fixups]]\nname = "a"\nreason = "b"\nreplace = ""\n'
         (f"{FIXUP}files = ['**.cc']\nfind = 'a'", "fixups[0].files[0]"),
         (f"{FIXUP}files = ['.']\nfind = 'a'", "not a glob"),
         ("[[packages]]\nwhen = { toolchain = 'system' }", "before the toolchain"),
+        ("pypi = 'toy.'", "pypi: 'toy.' is not a name on PyPI"),
         ("= 1", "not valid TOML"),
     ],
 )
@@ -67,6 +68,8 @@ def test_a_relative_repository_starts_at_the_file(tmp_path):
         ({"cuda": False, "controller": "gloo"}, True),
         ({"cuda": "<99"}, False),
         ({"gcc": ">=13"}, True),
+        ({"torch": "V2.10", "controller": "Gloo", "toolchain": "System"}, True),
+        ({"torch": "2.1"}, False),
         ({"torch": True, "toolchain": "conda-forge"}, False),
     ],
 )

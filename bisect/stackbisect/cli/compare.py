@@ -3,13 +3,13 @@
 import argparse
 import os
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from stackbisect.cli import options, search_flags
 from stackbisect.cli.inquiry_summary import conclude, print_sides
 from stackbisect.cli.terminal import Terminal
 from stackbisect.config.cell import Cell
+from stackbisect.config.cell_globs import ids_meant
 from stackbisect.config.project import Project
 from stackbisect.errors import ExitCode, UsageError, suggest
 from stackbisect.jobs.compare import CompareRequest, compare
@@ -72,7 +72,7 @@ def _kind(args: argparse.Namespace, name: str) -> str:
     # os.path answers False where Path raises, as for a name that is too long.
     if os.path.exists(name) and name not in ids:  # noqa: PTH110
         return _RESULT
-    if any(fnmatchcase(it, name) for it in ids):
+    if ids_meant(name, ids, matrix.cells):
         return _CELL
     if ":" in name:
         return _IMAGE

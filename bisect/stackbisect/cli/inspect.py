@@ -18,6 +18,7 @@ from stackbisect.binaries.region import BinaryError
 from stackbisect.cli.terminal import Terminal, printable
 from stackbisect.config.cell import Gpu
 from stackbisect.config.gpus import find_gpu, recognise_gpu
+from stackbisect.config.spelling import plain_version
 from stackbisect.errors import ExitCode, UsageError
 from stackbisect.observation import Observation, Verdict
 from stackbisect.probes.kernel_coverage import driver_branch, judge
@@ -41,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--driver",
+        type=lambda it: plain_version("driver", it),
         metavar="VERSION",
         help="with --gpu, the driver that has to compile any PTX, such as 535 (default: any)",
     )

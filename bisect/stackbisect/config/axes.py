@@ -12,6 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from stackbisect.config import versions
 from stackbisect.config.cell import BaseKind, Controller, Gpu
 from stackbisect.config.gpus import find_gpu
+from stackbisect.config.spelling import plain_version
 from stackbisect.config.tables import cuda_table, system_table, torch_table
 from stackbisect.config.toml_file import invalid
 from stackbisect.errors import UsageError, suggest
@@ -40,6 +41,18 @@ def matching(value: object, pattern: str, what: str, example: str) -> str:
     return given
 
 
+def word(value: object) -> str:
+    """A keyword, which may be in any letter case."""
+    return text(value).strip().lower()
+
+
+def _version(axis: str, value: object, pattern: str, what: str, example: str) -> str:
+    given = plain_version(axis, text(value))
+    if not re.fullmatch(pattern, given):
+        raise invalid(f"{text(value)!r} is not {what}", f"Write it like {example}.")
+    return given
+
+
 def each(value: object, read: Callable[[object], Value]) -> tuple[Value, ...]:
     """A list of values. One value needs no brackets."""
     if value == []:
@@ -48,9 +61,9 @@ def each(value: object, read: Callable[[object], Value]) -> tuple[Value, ...]:
 
 
 def cuda(value: object) -> str | None:
-    if value in ("none", "cpu"):
+    if word(value) in ("none", "cpu"):
         return None
-    given = matching(value, _VERSION, "a CUDA version", '"12.4", or "none" for a CPU cell')
+    given = _version("cuda", value, _VERSION, "a CUDA version", '"12.4", or "none" for a CPU cell')
     known = cuda_table().releases
     if versions.parts(given)[2:] > (9,):  # A build number of one component, as in nvcc 12.4.131.
         raise _unknown(given, known, "CUDA release")
@@ -58,10 +71,12 @@ def cuda(value: object) -> str | None:
 
 
 def torch(value: object) -> str | None:
-    if value == "none":
+    if word(value) == "none":
         return None
     pattern = rf"{_VERSION}(\+(cpu|cu[1-9][0-9]{{2}}))?"
-    given = matching(value, pattern, "a torch version", '"1.10.2", "2.4" or "1.10.2+cu113"')
+    given = _version(
+        "torch", value, pattern, "a torch version", '"1.10.2", "2.4" or "1.10.2+cu113"'
+    )
     number, table = given.partition("+")[0], torch_table().series
     releases = [release for series in table.values() for release in series.releases]
     if number not in (*table, *releases) and not _beyond(number, releases):
@@ -72,12 +87,12 @@ def torch(value: object) -> str | None:
 
 
 def python(value: object) -> str:
-    given = matching(value, _VERSION, "a Python version", '"3.10"')
+    given = _version("python", value, _VERSION, "a Python version", '"3.10"')
     return _of_a_series(given, system_table().python, "Python that the probes run on")
 
 
 def gcc(value: object) -> str:
-    given = matching(value, _VERSION, "a GCC version", '"11"')
+    given = _version("gcc", value, _VERSION, "a GCC version", '"11"')
     known = system_table().gcc
     if given not in known and not (given.isdigit() and versions.newer_than_all(given, known)):
         raise _unknown(given, known, "major version of GCC in the tables")
@@ -85,22 +100,22 @@ def gcc(value: object) -> str:
 
 
 def driver(value: object) -> str | None:
-    if value == "any":
+    if word(value) == "any":
         return None
     pattern = r"[1-9][0-9]{2}(\.[0-9]{1,3}){0,2}"
-    return matching(value, pattern, "a driver version", '"450", "450.119.04" or "any"')
+    return _version("driver", value, pattern, "a driver version", '"450", "450.119.04" or "any"')
 
 
 def nccl_version(value: object) -> str | None:
-    if value == "any":
+    if word(value) == "any":
         return None
     example = '"2.26", "2.26.2" or { git = "URL", revision = "v2.26.2-1" }'
-    return matching(value, rf"[2-9](\.{_NUMBER}){{1,3}}", "an NCCL version", example)
+    return _version("nccl", value, rf"[2-9](\.{_NUMBER}){{1,3}}", "an NCCL version", example)
 
 
 def gpus(value: object) -> tuple[Gpu, ...]:
     """One cell's GPUs: "V100", or several as "V100+A100" or as a list within the list."""
-    if value == "any":
+    if not isinstance(value, list) and word(value) == "any":
         return ()
     names = each(value, text) if isinstance(value, list) else text(value).split("+")
     return tuple(sorted(set(map(gpu, names)), key=lambda gpu: (gpu.sm, gpu.name)))
@@ -114,24 +129,25 @@ def gpu(value: object) -> Gpu:
 
 
 def system(value: object) -> str:
-    return _one_of(text(value).replace(":", ""), system_table().systems, "a known distribution")
+    name = re.sub(r"[: _-]", "", word(value))
+    return _one_of(name, system_table().systems, "a known distribution")
 
 
 def base(value: object) -> BaseKind:
-    if text(value) not in (BaseKind.PLAIN, BaseKind.NVIDIA):
+    if word(value) not in (BaseKind.PLAIN, BaseKind.NVIDIA):
         remedy = 'Write "plain" or "nvidia". A distribution goes in `os`, your image in `image`.'
         raise invalid(f"{value!r} is not a kind of base", remedy)
-    return BaseKind(text(value))
+    return BaseKind(word(value))
 
 
 def image(value: object) -> str | None:
-    if value == "none":
+    if word(value) == "none":
         return None
     return matching(value, _IMAGE, "an image name", '"nvcr.io/nvidia/pytorch:23.10-py3"')
 
 
 def controller(value: object) -> Controller:
-    return Controller(_one_of(text(value).lower(), list(map(str, Controller)), "a controller"))
+    return Controller(_one_of(word(value), list(map(str, Controller)), "a controller"))
 
 
 def variable_name(value: object) -> str:

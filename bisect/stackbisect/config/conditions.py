@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from pydantic import PlainSerializer, PlainValidator
+from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
 from stackbisect.config.cell import BaseKind, Cell, Controller
-from stackbisect.config.toml_file import Section, invalid
+from stackbisect.config.spelling import as_specifier
+from stackbisect.config.toml_file import ANY_CASE, Section, invalid
 
 
-def _requirement(value: object) -> bool | SpecifierSet:
+def _requirement(value: object, info: ValidationInfo) -> bool | SpecifierSet:
     if isinstance(value, bool):
         return value
     try:
-        return SpecifierSet(str(value))
+        return SpecifierSet(as_specifier(info.field_name or "", str(value)))
     except InvalidSpecifier:
         remedy = 'Write true, false, or a range such as ">=2.1" or "==1.10.*".'
         raise invalid(f"{value!r} is not a version range", remedy) from None
@@ -45,8 +46,8 @@ class Condition(Section):
     torch: Requirement | None = None
     cuda: Requirement | None = None
     gcc: Requirement | None = None
-    controller: Controller | None = None
-    toolchain: Literal["conda-forge", "system"] | None = None
+    controller: Annotated[Controller | None, ANY_CASE] = None
+    toolchain: Annotated[Literal["conda-forge", "system"] | None, ANY_CASE] = None
 
     def holds(self, facts: Facts) -> bool:
         wanted = {"python": self.python, "torch": self.torch, "cuda": self.cuda}

@@ -2,13 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields
-from fnmatch import fnmatchcase
 from typing import Any
 
-from stackbisect.config.cell import Gpu
 from stackbisect.config.choice import Choice, settled
+from stackbisect.config.gpus import has_gpu
 from stackbisect.config.matrix_file import Axes, Defaults, Selector
 from stackbisect.config.nccl_axis import NamedSource
 
@@ -38,7 +37,10 @@ def variables(choice: Choice, defaults: Defaults) -> dict[str, str]:
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def selects(selector: Selector, name: str, choice: Choice, env: Mapping[str, str]) -> bool:
+def selects(
+    selector: Selector, globs: Collection[str], choice: Choice, env: Mapping[str, str]
+) -> bool:
+    """`globs` are those of the file that mean this cell."""
     for axis in _VERSION_AXES:
         if ranges := getattr(selector, axis):
             version = getattr(choice, axis)
@@ -49,14 +51,9 @@ def selects(selector: Selector, name: str, choice: Choice, env: Mapping[str, str
             return False
     return (
         all(env.get(variable) in values for variable, values in selector.env.items())
-        and (not selector.gpu or any(_has(choice.gpu, gpu) for gpu in selector.gpu))
-        and (not selector.cell or any(fnmatchcase(name, glob) for glob in selector.cell))
+        and (not selector.gpu or any(has_gpu(choice.gpu, gpu) for gpu in selector.gpu))
+        and (not selector.cell or any(glob in globs for glob in selector.cell))
     )
-
-
-def _has(gpus: tuple[Gpu, ...], wanted: Gpu) -> bool:
-    """A target, such as sm_80, stands for all its models."""
-    return any(wanted.name in (gpu.name, f"sm_{gpu.sm}") for gpu in gpus)
 
 
 def _environments(table: Axes, defaults: Defaults) -> list[tuple[tuple[str, str | None], ...]]:

@@ -1,6 +1,7 @@
 """GPUs by name or by compute capability."""
 
 import re
+from collections.abc import Iterable
 from functools import cache
 
 from stackbisect.config.cell import Gpu
@@ -8,11 +9,12 @@ from stackbisect.config.tables import gpu_table
 from stackbisect.errors import UsageError, suggest
 
 _BRANDS = frozenset({"NVIDIA", "TESLA", "GEFORCE", "QUADRO"})
+_TARGET = r"(?:sm|compute)[_ -]?([1-9][0-9]{1,2})[af]?|(?:sm_?)?([1-9][0-9]?\.[0-9])"
 
 
 def find_gpu(name: str) -> Gpu:
     """`name` is a model such as "V100" or "rtx 4090", or a target such as "sm_70" or "7.0"."""
-    if target := re.fullmatch(r"sm_?([1-9][0-9]{1,2})|([1-9][0-9]?\.[0-9])", name.lower()):
+    if target := re.fullmatch(_TARGET, name.strip().lower()):
         return _target(int(target[1] or target[2].replace(".", "")))
     model = "".join(_words(name))
     if model in _models():
@@ -26,6 +28,11 @@ def recognise_gpu(product: str) -> Gpu | None:
     words = _words(product)
     starts = ("".join(words[:count]) for count in range(len(words), 0, -1))
     return next((_models()[start] for start in starts if start in _models()), None)
+
+
+def has_gpu(gpus: Iterable[Gpu], wanted: Gpu) -> bool:
+    """A target, such as sm_80, stands for all its models."""
+    return any(wanted.name in (gpu.name, f"sm_{gpu.sm}") for gpu in gpus)
 
 
 def is_data_center(gpu: Gpu) -> bool:

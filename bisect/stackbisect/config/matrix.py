@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from stackbisect.config import compatibility, expansion
 from stackbisect.config.cell import BaseKind, Cell, Packages
+from stackbisect.config.cell_globs import ids_meant
 from stackbisect.config.cell_id import cell_id
 from stackbisect.config.choice import Choice, make_cell
 from stackbisect.config.declared_probes import DeclaredProbe
@@ -59,7 +59,7 @@ class Matrix:
         ids = [*(cell.id for cell in self.cells), *(dropped.id for dropped in self.dropped)]
         chosen: set[str] = set()
         for glob in globs:
-            if not (matches := [name for name in ids if fnmatchcase(name, glob)]):
+            if not (matches := ids_meant(glob, ids, self.cells)):
                 raise UsageError(f"No cell of {self.path} matches {glob!r}.", _remedy(glob, ids))
             chosen.update(matches)
         return replace(
@@ -93,7 +93,7 @@ class Matrix:
         return replace(self, cells=cells, dropped=self.dropped + newly)
 
 
-class _WholeFile(MatrixFile, WithPolicy): ...
+class WholeFile(MatrixFile, WithPolicy): ...
 
 
 class _FileOfProbes(ProbesFile, WithPolicy): ...
@@ -101,21 +101,22 @@ class _FileOfProbes(ProbesFile, WithPolicy): ...
 
 @dataclass(frozen=True)
 class _Candidate:
-    """`excludable` is false for an included cell."""
+    """`excludable` is false for an included cell. `globs` are those of selectors that mean it."""
 
     cell: Cell
     choice: Choice
     excludable: bool
+    globs: tuple[str, ...] = ()
 
     def selected_by(self, selector: Selector) -> bool:
-        return expansion.selects(selector, self.cell.id, self.choice, self.cell.env)
+        return expansion.selects(selector, self.globs, self.choice, self.cell.env)
 
 
 def load_matrix(name_or_path: str) -> Matrix:
     """`name_or_path` is a file, or the name of a shipped matrix such as "default"."""
     path = _locate(name_or_path)
-    file = read_toml(path, _WholeFile)
-    candidates = _candidates(path, file)
+    file = read_toml(path, WholeFile)
+    candidates = _with_globs(_candidates(path, file), file)
     reasons = [_why_dropped(candidate, file) for candidate in candidates]
     kept = [each for each, reason in zip(candidates, reasons, strict=True) if not reason]
     dropped = [Dropped(c.cell.id, why) for c, why in zip(candidates, reasons, strict=True) if why]
@@ -168,7 +169,7 @@ def _locate(name_or_path: str) -> Path:
     exists = os.path.exists(name_or_path)  # noqa: PTH110
     if exists and not os.path.isdir(name_or_path):  # noqa: PTH112
         return Path(name_or_path)
-    name = name_or_path.removeprefix("matrices/").removesuffix(".toml")
+    name = name_or_path.lower().removeprefix("matrices/").removesuffix(".toml")
     if name in known:
         return known[name]
     raise UsageError(
@@ -199,6 +200,19 @@ def _candidates(path: Path, file: MatrixFile) -> list[_Candidate]:
     return list(found.values())
 
 
+def _with_globs(candidates: list[_Candidate], file: WholeFile) -> list[_Candidate]:
+    of_policy = (*file.policy.optional, *file.policy.waiver)
+    selectors = (*file.exclude, *file.expected_failure, *file.topology, *of_policy)
+    if not (globs := {glob for selector in selectors for glob in selector.cell}):
+        return candidates
+    cells = [each.cell for each in candidates]
+    meant = {glob: set(ids_meant(glob, [cell.id for cell in cells], cells)) for glob in globs}
+    return [
+        replace(each, globs=tuple(glob for glob in globs if each.cell.id in meant[glob]))
+        for each in candidates
+    ]
+
+
 def _cell(name: str, choice: Choice, file: MatrixFile) -> Cell:
     packages: Packages = sum(file.defaults.packages, Packages()) + choice.packages
     env = expansion.variables(choice, file.defaults)
@@ -227,6 +241,6 @@ def _idle_selectors(file: MatrixFile, candidates: Sequence[_Candidate]) -> Itera
 
 
 def _remedy(glob: str, ids: Sequence[str]) -> str:
-    if any(glob in name for name in ids):
+    if any(glob.lower() in name.lower() for name in ids):
         return f"A glob matches whole IDs. Did you mean '*{glob}*'?"
     return suggest(glob, ids)

@@ -10,7 +10,7 @@ from stackbisect.config import axes
 from stackbisect.config.cell import BaseKind, Controller, Gpu, Packages
 from stackbisect.config.declared_probes import DeclaredProbe
 from stackbisect.config.nccl_axis import NamedSource, read_nccl
-from stackbisect.config.toml_file import Section, Text, invalid
+from stackbisect.config.toml_file import ANY_CASE, Section, Text, invalid
 from stackbisect.config.version_range import VersionRange, read_range
 from stackbisect.observation import Device, Verdict
 from stackbisect.probes.in_cell.topology import KEYS, check_declared
@@ -29,6 +29,10 @@ def _list(read: Callable[[object], object]) -> PlainValidator:
 def _nccl(value: object, info: ValidationInfo) -> object:
     assert info.context is not None
     return axes.each(value, partial(read_nccl, relative_to=info.context["path"].parent))
+
+
+def _ranges(value: object, info: ValidationInfo) -> object:
+    return axes.each(value, partial(read_range, axis=info.field_name or ""))
 
 
 def _cell_id(value: object) -> str:
@@ -55,7 +59,7 @@ def _packages(value: object) -> Packages:
 
 _Name = Annotated[str, PlainValidator(axes.variable_name)]
 _Settings = Annotated[tuple[str | None, ...], _values(axes.variable_value)]
-_Ranges = Annotated[tuple[VersionRange, ...], _values(read_range)]
+_Ranges = Annotated[tuple[VersionRange, ...], PlainValidator(_ranges)]
 _Reason = Annotated[str, PlainValidator(_reason)]
 
 
@@ -124,8 +128,8 @@ class ExpectedFailure(Selector):
 
     reason: _Reason
     probe: Annotated[tuple[str, ...], _values(axes.text)] = ()
-    device: Device | None = None
-    verdict: Verdict | None = None
+    device: Annotated[Device | None, ANY_CASE] = None
+    verdict: Annotated[Verdict | None, ANY_CASE] = None
     releases: Annotated[VersionRange | None, PlainValidator(read_range)] = None
 
     @model_validator(mode="after")
@@ -146,7 +150,7 @@ class Topology(Selector):
     cards: Text = ""
     card_gbit: Text = ""
     link_gbyte: Text = ""
-    transport: Text = ""
+    transport: Annotated[Text, ANY_CASE] = ""
 
     @property
     def declared(self) -> dict[str, str]:

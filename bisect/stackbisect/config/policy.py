@@ -11,7 +11,7 @@ from pydantic import Field, PlainValidator
 from stackbisect.config import axes
 from stackbisect.config.matrix_file import Exclude, ExpectedFailure
 from stackbisect.config.project import Regex
-from stackbisect.config.toml_file import Section, invalid
+from stackbisect.config.toml_file import ANY_CASE, Section, invalid
 from stackbisect.observation import Device
 
 FEWEST_TIMINGS = 10
@@ -45,7 +45,7 @@ class OptionalChecks(Exclude):
     """They are run and shown, and decide nothing."""
 
     probe: _Probes = ()
-    device: Device | None = None
+    device: Annotated[Device | None, ANY_CASE] = None
 
 
 class PolicyTable(Section):

@@ -25,10 +25,10 @@ BUILD_SETTINGS = (
 """Given to a build's command as variables, and to its `variables` as `${NAME}`."""
 
 
-def _shaped(pattern: str, what: str) -> AfterValidator:
+def _shaped(pattern: str, what: str, example: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
-            raise invalid(f"{text!r} is not {what}", f"It must match {pattern}.")
+            raise invalid(f"{text!r} is not {what}", f"Write it like {example}.")
         return text
 
     return AfterValidator(check)
@@ -79,8 +79,10 @@ def _template(text: str) -> str:
     return text
 
 
-Name = Annotated[str, _shaped(r"[A-Za-z0-9][\w.+-]*", "a name")]
-VariableName = Annotated[str, _shaped(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name")]
+Name = Annotated[str, _shaped(r"[A-Za-z0-9][\w.+-]*", "a name", '"my-project"')]
+PypiName = Annotated[str, _shaped(r"(?a)[^\W_]([\w.-]*[^\W_])?", "a name on PyPI", '"horovod"')]
+VariableName = Annotated[str, _shaped(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name", "CFLAGS")]
+CondaSpec = Annotated[str, _shaped(r"\w[\w.*<>=!, -]*", "a conda spec", '"cmake>=3.20"')]
 Regex = Annotated[str, AfterValidator(_regex)]
 RelativePath = Annotated[str, AfterValidator(_inside)]
 
@@ -88,7 +90,7 @@ RelativePath = Annotated[str, AfterValidator(_inside)]
 class PackageGroup(Section):
     when: Annotated[Condition, AfterValidator(_before_the_toolchain)] = Condition()
     pip: tuple[Annotated[str, AfterValidator(_pip_requirement)], ...] = ()
-    conda: tuple[Annotated[str, _shaped(r"\w[\w.*<>=!, -]*", "a conda spec")], ...] = ()
+    conda: tuple[CondaSpec, ...] = ()
 
 
 class VariableGroup(Section):
@@ -135,7 +137,7 @@ class HeldSection(Section):
 class Project(Section):
     name: Name
     repository: str | None = None
-    pypi: Name | None = None
+    pypi: PypiName | None = None
     probes: tuple[str, ...] = ()
     needs_torch: bool = False
     version: VersionSection | None = None
@@ -154,6 +156,8 @@ def load_project(name_or_path: str) -> Project:
     """A shipped project by name, or the user's file. Its relative paths start at the file."""
     known = {file.stem: file for file in sorted(shipped("matrices/projects").glob("*.toml"))}
     path = known.get(name_or_path, Path(name_or_path))
+    if not path.is_file():
+        path = known.get(name_or_path.lower(), path)
     if not path.exists():
         remedy = f"{suggest(name_or_path, known)} A project file's path works too."
         raise UsageError(f"There is no project {name_or_path!r}.", remedy)

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -11,6 +12,13 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from stackbisect.errors import UsageError, suggest
 from stackbisect.redaction import remember_secrets
+
+MOST_CHARACTERS = 20_000_000
+DEEPEST = 100
+# The parser's time and memory grow with the square of the number of a key's parts.
+_LONG_DOTTED_KEY = (
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{DEEPEST}}}"""
+)
 
 
 class TypedNumber(str):
@@ -23,6 +31,9 @@ def _number_as_text(value: object) -> object:
 
 Text = Annotated[str, BeforeValidator(_number_as_text)]
 """A string that may have been written without quotes, as versions often are."""
+
+ANY_CASE = BeforeValidator(lambda it: it.strip().lower() if isinstance(it, str) else it)
+"""For a keyword."""
 
 
 def invalid(cause: str, remedy: str) -> PydanticCustomError:
@@ -41,7 +52,7 @@ class Section(BaseModel):
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in table if isinstance(table, dict) else ():
             if key not in known:
-                raise invalid(f"unknown key {key!r}", suggest(key, known))
+                raise invalid(f"unknown key {key!r}", suggest(key.lower(), known))
         return table
 
 
@@ -49,25 +60,74 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def read_toml(path: Path, model: type[Model]) -> Model:
-    try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"), parse_float=TypedNumber)
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}.", "Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(
-            f"{path} is not valid TOML: {error}.",
-            'Correct that line. Text, and a version such as "1.10.2", needs quotes.',
-        ) from error
-    except (ValueError, RecursionError) as error:
-        cause = f"{path} has a number that is too long, or a value nested too deep."
-        raise UsageError(cause, "Correct that value.") from error
+    document = _parse(path, _read(path))
     remember_secrets(document)
     try:
         return model.model_validate(document, context={"path": path})
     except ValidationError as error:
         raise _explain(path, error.errors()[0]) from error
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MOST_CHARACTERS + 1)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.", "Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from error
+    if len(text) > MOST_CHARACTERS:
+        cause = f"{path} is too large: the limit is {MOST_CHARACTERS:,} characters."
+        raise UsageError(cause, "Check that it is the file you meant.")
+    return text
+
+
+def _parse(path: Path, text: str) -> dict[str, Any]:
+    cause = f"{path} has a value nested too deep: the limit is {DEEPEST} levels."
+    too_deep = UsageError(cause, "Correct that value.")
+    if re.search(_LONG_DOTTED_KEY, text):
+        raise too_deep
+    try:
+        document = tomllib.loads(text, parse_float=TypedNumber)
+    except tomllib.TOMLDecodeError as error:
+        remedy = _syntax_remedy(text, str(error))
+        raise UsageError(f"{path} is not valid TOML: {error}.", remedy) from error
+    except ValueError as error:
+        raise UsageError(f"{path} has a number that is too long.", "Correct it.") from error
+    except RecursionError:
+        raise too_deep from None
+    if _depth(document) > DEEPEST:
+        raise too_deep
+    return document
+
+
+def _depth(document: dict[str, Any]) -> int:
+    depth = 0
+    level: list[Any] = [document]
+    while level:
+        inner = (each for it in level for each in (it.values() if isinstance(it, dict) else it))
+        depth, level = depth + 1, [it for it in inner if isinstance(it, dict | list)]
+    return depth
+
+
+def _syntax_remedy(text: str, message: str) -> str:
+    """It does not quote the line, which may hold a secret."""
+    place = re.search(r"line (\d+), column (\d+)", message)
+    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :] if place else ""
+    if rest.startswith("```"):
+        return "Remove the ``` lines: they are a Markdown code fence."
+    if not rest[:1].isascii():
+        name = unicodedata.name(rest[0], f"U+{ord(rest[0]):04X}").lower()
+        return f"The character there is a {name}. Retype it in ASCII, or put the text in quotes."
+    if "Unescaped" in message or "Invalid hex" in message:
+        return "Put text that has backslashes in single quotes."
+    if "overwrite" in message or "twice" in message:
+        return "It is given twice. Remove one, or put the values in a list."
+    if rest.startswith(("True", "False", "TRUE", "FALSE")):
+        return "Write true and false in lower case."
+    if rest.startswith(":"):
+        return "Write key = value, not key: value."
+    return 'Correct that line. Text, and a version such as "1.10.2", needs quotes.'
 
 
 def _explain(path: Path, problem: ErrorDetails) -> UsageError:

@@ -1,6 +1,5 @@
 """A set of versions in a selector: a prefix such as "12", or a range such as ">=2.1,<2.5"."""
 
-import re
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,6 +7,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from stackbisect.config import axes
+from stackbisect.config.spelling import as_specifier
 from stackbisect.config.toml_file import invalid
 
 
@@ -23,12 +23,10 @@ class VersionRange:
         return _holds(self.specifier, version)
 
 
-def read_range(value: object) -> VersionRange:
-    given = axes.text(value)
-    if given in ("none", "cpu", "any"):
+def read_range(value: object, axis: str = "") -> VersionRange:
+    if axes.word(value) in ("none", "cpu", "any"):
         return VersionRange(None)
-    if re.fullmatch(r"v?[0-9.]+(\+\w+)?", given):
-        given = f"=={given}" if "+" in given else f"=={given}.*"
+    given = as_specifier(axis, axes.text(value))
     try:
         if SpecifierSet(given):
             return VersionRange(given)

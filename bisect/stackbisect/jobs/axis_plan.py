@@ -11,6 +11,7 @@ from packaging.version import InvalidVersion, Version
 from stackbisect.cache import work_directory
 from stackbisect.config.cell import BaseKind, Cell, NcclSource
 from stackbisect.config.moves import SETTINGS, moved
+from stackbisect.config.spelling import plain_version
 from stackbisect.config.tables import cuda_table, system_table
 from stackbisect.errors import UsageError, suggest
 from stackbisect.jobs.locks import check_lock
@@ -179,7 +180,7 @@ def _releases(package: Package, lock: Lock, ends: Sequence[str], log: Path) -> l
         )
     if package.kind is Kind.CONDA and package.is_setting:
         # As in a cell, "3.9" is the newest 3.9: ends like that ask for one step for each series.
-        length = max(len(end.split(".")) for end in ends)
+        length = max(len(plain_version(package.name, end).split(".")) for end in ends)
         steps = (".".join(it.version.split(".")[:length]) for it in found if it.final)
         return [Release(version) for version in dict.fromkeys(steps)]
     return found
@@ -187,7 +188,8 @@ def _releases(package: Package, lock: Lock, ends: Sequence[str], log: Path) -> l
 
 def _position(known: Sequence[Release], name: str, given: str) -> int:
     """Of that release, or else of the newest that begins so."""
-    texts, wanted = [it.version for it in known], given.removeprefix("v")
+    texts = [it.version for it in known]
+    wanted = given if given in texts else plain_version(name, given)
     if wanted in texts:
         return texts.index(wanted)
     for position, text in enumerate(texts):

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from stackbisect.config.cell import Cell
+from stackbisect.config.cell_globs import ids_meant
 from stackbisect.config.matrix import load_matrix
 from stackbisect.errors import UsageError
 from stackbisect.host import Host
@@ -113,10 +113,11 @@ def find_turns(green: Night, red: Night, cell: str | None, probes: Sequence[str]
     turns = _turns(green, red)
     if not turns:
         raise _nothing_turned(green, red)
+    cells = set(ids_meant(cell or "*", [turn.red.cell for turn in turns]))
     chosen = [
         turn
         for turn in turns
-        if fnmatchcase(turn.red.cell, cell or "*") and (not probes or turn.check.probe in probes)
+        if turn.red.cell in cells and (not probes or turn.check.probe in probes)
     ]
     if not chosen:
         raise UsageError(

@@ -83,11 +83,11 @@ class RemoteOrigin:
 
     def resolve(self, name: str | None) -> str:
         name = "HEAD" if name is None else name
-        in_mirror = re.sub(r"^HEAD(?=$|[~^])", _REMOTE_HEAD, name)
+        in_mirror = [re.sub(r"^HEAD(?=$|[~^])", _REMOTE_HEAD, it) for it in spellings(name)]
         offline = is_out_of_reach(self.submodule_base)
         if re.fullmatch(r"[0-9a-f]{40}", name) and not (offline or self.mirror.find_commit(name)):
             fetch(self.mirror, self.submodule_base, [pinned(name)])  # A pull request's, perhaps.
-        commit = next(filter(None, map(self.mirror.find_commit, spellings(in_mirror))), None)
+        commit = next(filter(None, map(self.mirror.find_commit, in_mirror)), None)
         if commit is None and offline:
             raise network.OfflineError(f"the revision {name!r} of {self.submodule_base}")
         if commit is None:

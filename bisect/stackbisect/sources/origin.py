@@ -1,5 +1,6 @@
 """Where revisions come from."""
 
+import re
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from pathlib import Path
@@ -32,8 +33,12 @@ class Origin(Protocol):
 
 
 def spellings(name: str) -> Iterator[str]:
-    yield name
-    yield name[1:] if name.startswith("v") else f"v{name}"
+    """What was typed comes first. Then a version's `v` and its letter case may differ."""
+    toggled = name[1:] if name.startswith("v") else f"v{name}"
+    names = [name, toggled, re.sub(r"(?i)^head(?=$|[~^@])", "HEAD", name)]
+    if version := re.fullmatch(r"v?([0-9]+[.].*|(?<=v)[0-9].*)", name.lower()):
+        names += [f"v{version[1]}", version[1], f"V{version[1]}"]
+    return iter(dict.fromkeys(names))
 
 
 def unknown_revision(name: str, known: Iterable[str], where: str, hint: str = "") -> UsageError:
