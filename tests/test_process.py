@@ -1,4 +1,3 @@
-import signal
 import subprocess
 import sys
 
@@ -6,49 +5,71 @@ import psutil
 import pytest
 
 from stackbisect import output
+from stackbisect.errors import InfraError
 from stackbisect.process import Command, run
+from stackbisect.wardens import Warden
+from tests.waiting import has_ended, wait_until
 
 
 def shell(script, timeout=60, **options):
     return run(Command(["sh", "-c", script], timeout), **options)
 
 
-def is_gone(pid):
-    try:
-        psutil.Process(pid).wait(0.5)
-    except psutil.NoSuchProcess:
-        return True
-    except psutil.TimeoutExpired:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    return True
-
-
 @pytest.mark.parametrize("start", ["", "setsid", "setsid env -i"])
 def test_a_deadline_ends_the_whole_tree(start):
     completed = shell(f"trap '' TERM; {start} sleep 600 & echo $!; wait", timeout=0.5)
     assert completed.timed_out
-    assert is_gone(int(completed.output))
+    assert not psutil.pid_exists(int(completed.output))
 
 
-def test_a_daemon_does_not_outlive_its_command():
-    completed = shell("setsid sleep 600 & echo $!")
+@pytest.mark.parametrize("start", ["", "setsid", "setsid env -i"])
+def test_a_daemon_does_not_outlive_its_command(start):
+    daemon = 'trap "" TERM HUP; sleep 600 >&- & echo $$ $!; exec >&-; wait'
+    completed = shell(f"({start} sh -c '{daemon}' &) | cat")
     assert completed.ok
-    assert is_gone(int(completed.output))
+    assert [psutil.pid_exists(int(pid)) for pid in completed.output.split()] == [False, False]
 
 
-def test_an_interruption_while_the_child_starts_ends_it_too(monkeypatch):
-    start, started = subprocess.Popen, []
+def test_a_daemon_lives_while_other_commands_end(tmp_path):
+    def run_another(_):
+        shell("setsid env -i sleep 600 &")
+        (tmp_path / "go").touch()
 
-    def interrupted(*arguments, **options):
-        started.append(start(*arguments, **options))
-        started[0].stdout.readline()
+    daemon = "daemon=$(setsid env -i sleep 600 >&- & echo $!)"
+    waiting = f"until [ -e {tmp_path}/go ]; do sleep 0.01; done"
+    assert shell(f"{daemon}; echo ready; {waiting}; kill -0 $daemon", on_line=run_another).ok
+
+
+def test_a_daemon_that_is_stopped_leaves_no_zombie_to_wait_for():
+    daemon = "daemon=$(setsid sleep 600 >&- & echo $!)"
+    assert shell(f"{daemon}; kill $daemon; while kill -0 $daemon; do sleep 0.01; done", 20).ok
+
+
+def test_an_interruption_while_the_child_starts_ends_it_too(monkeypatch, tmp_path):
+    start, file = Warden.start, tmp_path / "pid"
+
+    def interrupted(*arguments):
+        start(*arguments)
+        wait_until(lambda: file.exists() and file.read_text())
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    monkeypatch.setattr(Warden, "start", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        shell("echo ready; sleep 20")
-    with started[0] as child:
-        assert child.wait() == -signal.SIGKILL
+        shell(f"echo $$ > {file}; sleep 600")
+    assert not psutil.pid_exists(int(file.read_text()))
+
+
+def test_a_killed_warden_is_infrastructure_and_its_command_is_ended(tmp_path):
+    with pytest.raises(InfraError, match="was killed"):
+        shell(f"echo $$ > {tmp_path}/pid; kill -9 $PPID; sleep 600")
+    wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())))
+    assert shell("true").ok
+
+
+def test_a_command_starts_where_the_run_now_is_with_no_signal_held_back(tmp_path, monkeypatch):
+    assert [shell(f"kill -{it} $$").status for it in (2, 13, 15)] == [-2, -13, -15]
+    monkeypatch.chdir(tmp_path)
+    assert shell("pwd -P").output == f"{tmp_path}\n"
 
 
 def test_standard_input_is_empty():

@@ -7,18 +7,14 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
-
+from stackbisect import wardens
 from stackbisect.output import LineHandler, Output
 from stackbisect.redaction import redact
 
-# Descendants inherit this variable, which finds them after they leave the process group.
-MARK = "STACKBISECT_PROCESS"
 _POLL_SECONDS = 0.1
 _cancelled = threading.Event()
 
@@ -28,6 +24,7 @@ class Command:
     """`env` is added to this process's environment, or replaces it when `sealed`.
 
     One that `tidies` up after an interruption runs also while all others are being cancelled.
+    One that `outlives` a killed run is left for the resumed run to wait for.
     """
 
     argv: Sequence[str]
@@ -36,6 +33,7 @@ class Command:
     env: Mapping[str, str] = field(default_factory=dict)
     sealed: bool = False
     tidies: bool = False
+    outlives: bool = False
 
     @property
     def environment(self) -> dict[str, str]:
@@ -75,16 +73,9 @@ def run(command: Command, log: Path | None = None, on_line: LineHandler | None =
     check: Callable[[], None] = (lambda: None) if command.tidies else raise_if_cancelled
     check()
     started = time.monotonic()
-    mark = os.urandom(8).hex()
-    with Output(command.shell_line, log, on_line) as output, _ended_if_left(mark):
-        try:
-            child = _start(command, mark)
-        except (FileNotFoundError, PermissionError) as error:
-            output.feed(f"{error.filename}: {error.strerror}\n".encode())
-            status, timed_out = 127, False
-        else:
-            timed_out = not _follow(child, mark, output, started + command.timeout, check)
-            status = child.returncode
+    with Output(command.shell_line, log, on_line) as output:
+        ended = _follow(command, output, started + command.timeout, check)
+    status, timed_out = -signal.SIGKILL if ended is None else ended, ended is None
     return Completed(status, output.text, timed_out, time.monotonic() - started, command.shell_line)
 
 
@@ -117,44 +108,51 @@ def pause(seconds: float) -> None:
     raise_if_cancelled()
 
 
-def _start(command: Command, mark: str) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        command.argv,
-        cwd=command.cwd,
-        env=command.environment | {MARK: mark},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    )
-
-
 def _follow(
-    child: subprocess.Popen[bytes],
-    mark: str,
-    output: Output,
-    deadline: float,
-    check: Callable[[], None],
-) -> bool:
-    """Read until the child exits (True) or the deadline passes, then end what it started."""
-    assert child.stdout
-    pipe = child.stdout.fileno()
-    os.set_blocking(pipe, False)
-    with child, selectors.DefaultSelector() as selector:
-        selector.register(pipe, selectors.EVENT_READ)
-        try:
-            while child.poll() is None and time.monotonic() < deadline:
-                check()
-                if selector.select(_POLL_SECONDS) and not _read(pipe, output):
-                    with suppress(subprocess.TimeoutExpired):
-                        child.wait(_POLL_SECONDS)
-            in_time = child.poll() is not None
-        finally:
-            _end_tree(child, mark)
+    command: Command, output: Output, deadline: float, check: Callable[[], None]
+) -> int | None:
+    """The status, or None at the deadline. By then, all that the command started has ended."""
+    pipe, their_end = os.pipe()
+    try:
+        os.set_blocking(pipe, False)
+        with wardens.engaged() as warden:
+            warden.start(
+                command.argv, command.cwd, command.environment, their_end, command.outlives
+            )
+            in_time = _read_until_ended(pipe, warden, output, deadline, check)
+            status = _status(warden, output) if in_time else None
         give_up = time.monotonic() + 1
         while _read(pipe, output) and time.monotonic() < give_up:
             pass
-    return in_time
+    finally:
+        os.close(pipe)
+        os.close(their_end)
+    return status
+
+
+def _read_until_ended(
+    pipe: int, warden: wardens.Warden, output: Output, deadline: float, check: Callable[[], None]
+) -> bool:
+    with selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        selector.register(warden, selectors.EVENT_READ)
+        while True:
+            is_late = time.monotonic() > deadline
+            ready = selector.select(0 if is_late else _POLL_SECONDS)
+            if any(key.fileobj is warden for key, _ in ready):
+                return True
+            if is_late:
+                return False
+            check()
+            _read(pipe, output)
+
+
+def _status(warden: wardens.Warden, output: Output) -> int:
+    try:
+        return warden.status()
+    except (FileNotFoundError, PermissionError) as error:
+        output.feed(os.fsencode(error.filename or "") + f": {error.strerror}\n".encode())
+        return 127
 
 
 def _read(pipe: int, output: Output) -> bool:
@@ -164,43 +162,3 @@ def _read(pipe: int, output: Output) -> bool:
         return False
     output.feed(chunk)
     return bool(chunk)
-
-
-@contextmanager
-def _ended_if_left(mark: str) -> Iterator[None]:
-    """A signal may come while the child is being started, before anyone knows its ID."""
-    try:
-        yield
-    except BaseException:
-        _kill([], mark)
-        raise
-
-
-def _end_tree(child: subprocess.Popen[bytes], mark: str) -> None:
-    victims = []
-    if child.poll() is None:
-        with suppress(psutil.Error):
-            victims = psutil.Process(child.pid).children(recursive=True)
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, signal.SIGKILL)
-    _kill(victims, mark)
-
-
-def _kill(victims: list[psutil.Process], mark: str) -> None:
-    for _ in range(10):  # A dying process may still fork.
-        victims += _marked(mark)
-        if not victims:
-            return
-        while victims:
-            with suppress(psutil.Error):
-                victims.pop().kill()
-
-
-def _marked(mark: str) -> list[psutil.Process]:
-    needle = f"{MARK}={mark}".encode()
-    found = []
-    for pid in psutil.pids():
-        with suppress(OSError, psutil.Error):
-            if needle in Path(f"/proc/{pid}/environ").read_bytes():
-                found.append(psutil.Process(pid))
-    return found

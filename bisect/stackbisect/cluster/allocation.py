@@ -73,8 +73,9 @@ class Allocation:
             argv += orders.agent_command("lead", directory, *names)
             # Through a file: srun would end its step if a killed run's pipe broke.
             argv = ["sh", "-c", 'exec "$@" >"$0" 2>&1', str(directory / orders.AGENT_LOG), *argv]
+            srun = Command(argv, _YEAR, None, steps.variables, True, tidies=True, outlives=True)
             with cancelled_if_left(directory, self._progress):
-                _wait_for(Command(argv, _YEAR, env=steps.variables, sealed=True, tidies=True))
+                _wait_for(srun)
         if answer := orders.read(directory / orders.ANSWER, Answer):
             return answer
         raise LostJobError(f"The step on {names[0]} ended with no result{last_words(directory)}.")

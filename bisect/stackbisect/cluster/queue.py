@@ -19,7 +19,8 @@ from stackbisect.cluster.orders import Answer
 from stackbisect.config.slurm import Pool, Request
 from stackbisect.errors import InfraError, UsageError
 from stackbisect.host import Node
-from stackbisect.process import MARK, pause
+from stackbisect.leftovers import MARK
+from stackbisect.process import pause
 from stackbisect.progress import Progress
 from stackbisect.wording import duration
 

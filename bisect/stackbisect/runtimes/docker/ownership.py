@@ -1,19 +1,17 @@
 """Ties each container to the process that made it, to find those that a killed run has left."""
 
 import os
-import socket
-from contextlib import suppress
-from pathlib import Path
 
 import docker
 from docker.errors import APIError
 
+from stackbisect import leftovers
 from stackbisect.runtimes.docker.daemon import Daemon
 from stackbisect.runtimes.docker.names import OWNER_LABEL
 
 
 def this_process() -> str:
-    return f"{_place()} {os.getpid()} {_start_time(str(os.getpid()))}"
+    return leftovers.owner(os.getpid())
 
 
 def orphans(daemon: Daemon) -> list[str]:
@@ -24,7 +22,7 @@ def orphans(daemon: Daemon) -> list[str]:
     return [
         container["Names"][0].lstrip("/")
         for container in listed
-        if container["Names"] and _is_dead(container["Labels"][OWNER_LABEL])
+        if container["Names"] and leftovers.is_dead(container["Labels"][OWNER_LABEL])
     ]
 
 
@@ -37,20 +35,3 @@ def remove_container(daemon: Daemon, name: str) -> None:
                 raise
 
     daemon.call(f"remove the container {name}", remove)
-
-
-def _is_dead(owner: str) -> bool:
-    place, _, process = owner.partition(" ")
-    pid, _, started = process.partition(" ")
-    return place == _place() and pid.isdigit() and _start_time(pid) != started
-
-
-def _place() -> str:
-    """Where a process ID means the same, and the process can be seen."""
-    return f"{os.getuid()}@{socket.gethostname()}/{Path('/proc/self/ns/pid').stat().st_ino}"
-
-
-def _start_time(pid: str) -> str | None:
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
-    return None
