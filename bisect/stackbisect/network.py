@@ -1,20 +1,19 @@
 """Downloads, and the user's proxy, index and certificate settings."""
 
 import configparser
-import hashlib
 import os
 from pathlib import Path
-
-import requests
-from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
+from typing import TYPE_CHECKING
 
 from stackbisect.errors import InfraError
 from stackbisect.redaction import redact
 
+if TYPE_CHECKING:
+    from requests import Response
+
 _PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CURL_CA_BUNDLE")
 _INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
-_CONNECT_SECONDS, _READ_SECONDS = 5, 120
 REMEDY = (
     "Check the network. Behind a proxy or a mirror, set HTTPS_PROXY, PIP_INDEX_URL, "
     "STACKBISECT_CONDA_CHANNEL and SSL_CERT_FILE as needed."
@@ -29,10 +28,6 @@ class OfflineError(InfraError):
             "On a machine with a network and this cache, run `stackbisect cache fetch` with this "
             "run's revisions and its flags for the project, the cells and the runtime.",
         )
-
-
-class _DamagedDownloadError(requests.RequestException):
-    pass
 
 
 def is_offline() -> bool:
@@ -67,51 +62,12 @@ def conda_channel() -> str:
     return (named or "https://conda.anaconda.org/conda-forge").rstrip("/")
 
 
-def fetch(url: str, *, accept: str = "*/*", sha256: str | None = None) -> requests.Response:
+def fetch(url: str, *, accept: str = "*/*", sha256: str | None = None) -> "Response":
     """Download into memory, again if the connection breaks or the hash differs."""
     require_online(url)
-    try:
-        return _get(url, accept, sha256)
-    except requests.RequestException as error:
-        raise InfraError(redact(f"{url} could not be fetched: {_why(error)}."), REMEDY) from error
+    from stackbisect.fetching import download  # requests is slow to import.
 
-
-def _is_transient(error: BaseException) -> bool:
-    if isinstance(error, requests.HTTPError) and error.response is not None:
-        return error.response.status_code >= 500 or error.response.status_code in (408, 429)
-    lasting = (requests.exceptions.SSLError, requests.ConnectTimeout, ValueError)
-    return isinstance(error, requests.RequestException) and not isinstance(error, lasting)
-
-
-again_if_transient = retry(
-    retry=retry_if_exception(_is_transient),
-    stop=stop_after_attempt(3),
-    wait=wait_exponential(multiplier=0.5),
-    reraise=True,
-)
-
-
-@again_if_transient
-def _get(url: str, accept: str, sha256: str | None) -> requests.Response:
-    bundle = ca_bundle()
-    response = requests.get(
-        url,
-        headers={"Accept": accept},
-        timeout=(_CONNECT_SECONDS, _READ_SECONDS),
-        verify=str(bundle) if bundle else True,
-    )
-    response.raise_for_status()
-    if sha256 and hashlib.sha256(response.content).hexdigest() != sha256:
-        raise _DamagedDownloadError("its SHA-256 hash is not the published one")
-    return response
-
-
-def _why(error: requests.RequestException) -> str:
-    if isinstance(error, requests.exceptions.SSLError):
-        return "its certificate is not trusted"
-    if isinstance(error, requests.ConnectionError | requests.Timeout):
-        return "the host does not answer"
-    return str(error)
+    return download(url, accept, sha256)
 
 
 def _pip_setting(name: str) -> str | None:

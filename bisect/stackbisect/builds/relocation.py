@@ -11,10 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from elftools.common.exceptions import ELFError
-from elftools.elf.dynamic import DynamicSection
-from elftools.elf.elffile import ELFFile
-
 _LONGEST_SHEBANG = 127
 
 
@@ -102,6 +98,10 @@ def _library_directories(
 
 def _dynamic_section(data: bytes) -> tuple[list[str], list[str]]:
     """The libraries that a program or library needs, and where it looks for them."""
+    from elftools.common.exceptions import ELFError  # It is slow to import.
+    from elftools.elf.dynamic import DynamicSection
+    from elftools.elf.elffile import ELFFile
+
     try:
         sections = ELFFile(io.BytesIO(data)).iter_sections()
         tags = [tag for it in sections if isinstance(it, DynamicSection) for tag in it.iter_tags()]

@@ -5,10 +5,6 @@ import zipfile
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-import installer
-from installer.destinations import SchemeDictionaryDestination
-from installer.exceptions import InstallerError
-from installer.sources import WheelFile
 from packaging.tags import compatible_tags, cpython_tags
 from packaging.utils import parse_wheel_filename
 
@@ -23,6 +19,11 @@ def wheel_in(checkout: Path) -> Path | None:
 
 def install_wheel(wheel: Path, output: Path, contents: Contents) -> Observation | None:
     """Laid out as by `pip install --no-deps --target`. Returns the failure, if there was one."""
+    import installer  # It is slow to import.
+    from installer.destinations import SchemeDictionaryDestination
+    from installer.exceptions import InstallerError
+    from installer.sources import WheelFile
+
     if reason := why_unsuitable(wheel.name, contents.versions.get("python"), platform.machine()):
         return Observation(Verdict.NOT_RUN, reason)
     places = {"purelib": "", "platlib": "", "data": "", "scripts": "bin", "headers": "include"}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from stackbisect.cli.terminal import Terminal
 from stackbisect.printing import plain, printable_json
-from stackbisect.report.digests import RESULT, SUMMARY
+from stackbisect.report.file_names import RESULT, SUMMARY
 
 WITH_A_RESULT = frozenset(
     {"bisect", "explain", "triage", "compare", "matrix", "qualify", "resume"}

@@ -1,6 +1,7 @@
 """The `stackbisect` command: picks a subcommand, and turns errors into messages and exit codes."""
 
 import argparse
+import atexit
 import gc
 import importlib
 import os
@@ -37,6 +38,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     gc.set_threshold(200_000, 20, 20)  # A large report makes millions of objects, and no garbage.
+    atexit.register(gc.freeze)  # Collecting every module at exit would take a quarter of a second.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # As it is under nohup.
             signal.signal(number, signal.default_int_handler)

@@ -7,7 +7,8 @@ from stackbisect.cli.matrix_output import print_grid
 from stackbisect.cli.terminal import Terminal, printable
 from stackbisect.errors import ExitCode
 from stackbisect.record.directory import RunDirectory
-from stackbisect.report.digests import RESULT, digest_of
+from stackbisect.report.digests import digest_of
+from stackbisect.report.file_names import RESULT
 from stackbisect.report.matrix_result import read_result
 
 _CODES: dict[str, ExitCode] = {

@@ -44,7 +44,9 @@ def invalid(cause: str, remedy: str) -> PydanticCustomError:
 class Section(BaseModel):
     """A table of a file. Keys are written with hyphens, and an unknown one is an error."""
 
-    model_config = ConfigDict(frozen=True, alias_generator=lambda name: name.replace("_", "-"))
+    model_config = ConfigDict(
+        frozen=True, defer_build=True, alias_generator=lambda name: name.replace("_", "-")
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -8,9 +8,6 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from elftools.elf.elffile import ELFFile
-from elftools.elf.sections import SymbolTableSection
-
 from stackbisect.observation import Observation, Table, Verdict
 from stackbisect.probes.base import Target, Traits
 from stackbisect.probes.exit_status import judge_exit
@@ -53,6 +50,9 @@ def _judge(
 
 
 def _imports_nccl(library: Path) -> bool:
+    from elftools.elf.elffile import ELFFile  # It is slow to import.
+    from elftools.elf.sections import SymbolTableSection
+
     with library.open("rb") as file:
         table = ELFFile(file).get_section_by_name(".dynsym")
         assert isinstance(table, SymbolTableSection)

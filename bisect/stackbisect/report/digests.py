@@ -7,15 +7,22 @@ from pathlib import Path
 from stackbisect.cache import write_atomically
 from stackbisect.report.digest import Digest, Document
 from stackbisect.report.digest_checks import digest_matrix, digest_probe
-from stackbisect.report.digest_qualification import digest_qualification
 from stackbisect.report.digest_searches import digest_search
+from stackbisect.report.file_names import JUNIT, RESULT, SUMMARY
 from stackbisect.report.junit import junit_xml
 from stackbisect.report.summary import summary_markdown
 
-RESULT, JUNIT, SUMMARY = "result.json", "junit.xml", "summary.md"
+
+def _digest_qualification(result: Document) -> Digest:
+    # It brings in all of `qualification`, which no other job needs.
+    from stackbisect.report.digest_qualification import digest_qualification
+
+    return digest_qualification(result)
+
+
 _DIGESTS: dict[str, Callable[[Document], Digest]] = {
     "matrix": digest_matrix,
-    "qualify": digest_qualification,
+    "qualify": _digest_qualification,
     "probe": digest_probe,
     **dict.fromkeys(("bisect", "axis", "triage", "compare"), digest_search),
 }

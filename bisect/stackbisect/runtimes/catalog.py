@@ -9,7 +9,6 @@ from datetime import datetime
 from pathlib import Path
 from urllib.parse import unquote
 
-import requests
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
@@ -34,11 +33,13 @@ class Release:
 
 def pypi_releases(name: str) -> list[Release]:
     """Oldest first; none if the index does not know the name."""
+    from requests import HTTPError  # It is slow to import.
+
     try:
         page = network.fetch(f"{network.package_index()}/{name}/", accept=_ACCEPT).text
     except InfraError as error:
         cause = error.__cause__
-        if isinstance(cause, requests.HTTPError) and cause.response.status_code == 404:
+        if isinstance(cause, HTTPError) and cause.response.status_code == 404:
             return []
         raise
     return parse_releases(page)

@@ -11,9 +11,6 @@ from typing import IO
 from stackbisect.errors import InfraError
 from stackbisect.redaction import redact
 
-os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # A missing git is reported below.
-from git import Git
-
 # The user's hooks and line-ending habits must not change what is built.
 GIT_SETTINGS = (
     *("-c", "core.hooksPath=/dev/null"),
@@ -127,6 +124,8 @@ class Repository:
     ) -> tuple[int, str, str]:
         if not shutil.which("git"):
             raise InfraError("git is not installed.", "Install git 2.30 or newer.")
+        from git import Git  # It is slow to import, and raises where there is no git.
+
         execute: Callable[..., tuple[int, str, str]] = Git(self.path).execute
         status, output, errors = execute(
             ["git", *GIT_SETTINGS, *arguments],

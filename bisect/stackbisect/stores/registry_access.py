@@ -12,6 +12,7 @@ from docker.errors import DockerException
 
 from stackbisect import network
 from stackbisect.errors import InfraError
+from stackbisect.fetching import again_if_transient
 
 _SECONDS = (10, 300)
 _REMEDY = "Check the name, the proxy settings, SSL_CERT_FILE and `docker login`."
@@ -31,7 +32,7 @@ class RegistryAccess:
     ) -> requests.Response:
         """A success or a 404, with the body still to be read. `path` may be a whole URL."""
         try:
-            response = network.again_if_transient(self._authorized)(method, path, body, headers)
+            response = again_if_transient(self._authorized)(method, path, body, headers)
         except (requests.RequestException, ValueError) as error:
             raise self.failure(error) from error
         return response

@@ -1,0 +1,3 @@
+"""What a run leaves for machines to read."""
+
+RESULT, JUNIT, SUMMARY = "result.json", "junit.xml", "summary.md"
