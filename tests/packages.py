@@ -1,5 +1,7 @@
 """A package index of tiny real wheels, and a small project that uses them."""
 
+import base64
+import hashlib
 import json
 import zipfile
 from contextlib import contextmanager
@@ -90,9 +92,10 @@ def _wheel(directory, version, source, requires):
     file, info = f"{module}-{version}-py3-none-any.whl", f"{module}-{version}.dist-info"
     metadata = ["Metadata-Version: 2.1", f"Name: {directory.name}", f"Version: {version}"]
     metadata += [f"Requires-Dist: {requirement}" for requirement in requires]
+    digest = base64.urlsafe_b64encode(hashlib.sha256(source.encode()).digest()).decode().rstrip("=")
     with zipfile.ZipFile(directory / file, "w") as archive:
         archive.writestr(f"{module}.py", source)
         archive.writestr(f"{info}/METADATA", "\n".join(metadata))
         archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        archive.writestr(f"{info}/RECORD", f"{module}.py,,\n")
+        archive.writestr(f"{info}/RECORD", f"{module}.py,sha256={digest},{len(source)}\n")
     return file

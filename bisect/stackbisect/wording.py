@@ -12,3 +12,10 @@ def duration(seconds: float) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def size_of(size: int) -> str:
+    for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if size >= 0.9995 * scale:
+            return f"{size / scale:.{1 if size < 99.95 * scale else 0}f} {unit}"
+    return f"{size} B"

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from stackbisect.cache import cache_directory, content_key
+from stackbisect.cache.holds import held_for_jobs
 from tests import in_process
 from tests.commands import Ran, stackbisect
 
@@ -152,6 +153,7 @@ def test_resume_picks_up_a_job_that_is_still_running(bench, cluster, as_a_step):
     # Another run must not take the checkout that the job is in.
     assert stackbisect(*bench.matrix("--run=true"), out=bench.directory / "other").code == 0
     assert cluster.jobs() == [bench.job]
+    assert any(name.startswith("mirrors/") for name in held_for_jobs())
     with bench.started(["resume", bench.out]) as process:
         assert any("picking up 1 Slurm job" in line for line in process.stdout)
         bench.let_go()

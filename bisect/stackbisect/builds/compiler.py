@@ -8,6 +8,7 @@ from pathlib import Path
 from stackbisect.builds.commands import may_be_a_command
 from stackbisect.builds.recipe import Recipe
 from stackbisect.cache import cache_directory, content_key
+from stackbisect.cache.limit import ccache_limit
 from stackbisect.observation import Observation, Verdict
 from stackbisect.probes.exit_status import UNTESTABLE, describe_failure
 from stackbisect.process import Completed
@@ -55,6 +56,7 @@ class Compiler:
         contents = self.environment.contents
         variables = {
             "CCACHE_DIR": str(cache_directory("ccache")),
+            "CCACHE_MAXSIZE": ccache_limit(),
             "CCACHE_BASEDIR": str(checkout),
             "CCACHE_NOHASHDIR": "1",
             # Files are checked out just before the build, which ccache would find suspicious.

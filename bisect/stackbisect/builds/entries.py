@@ -7,6 +7,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from stackbisect.cache import discard
+from stackbisect.errors import InfraError
 from stackbisect.record.events import AppliedFixup
 
 OUTPUT = "output"
@@ -31,6 +33,16 @@ def write_made(entry: Path, made: Made) -> None:
 
 
 def read_made(entry: Path) -> Made:
+    """An entry from before listings were kept may be damaged without the cache knowing."""
+    try:
+        return _read_made(entry)
+    except (FileNotFoundError, ValueError, TypeError) as error:
+        discard(entry)
+        cause = f"The record of the cached build {entry} is damaged."
+        raise InfraError(cause, "It is built again when it is next needed.") from error
+
+
+def _read_made(entry: Path) -> Made:
     libraries = []
     with suppress(FileNotFoundError):
         libraries = json.loads((entry / "libraries.json").read_text())

@@ -29,7 +29,7 @@ COMMANDS = {
     "resume": "go on with a run that was interrupted or killed",
     "inspect": "list the CUDA kernels of a library or wheel, and the GPUs they run on",
     "images": "render, build, push, pull and prune the cells' Docker images",
-    "cache": "fetch what a run needs, for machines that have no network",
+    "cache": "show or prune the cache, or fill it for machines that have no network",
     "shell": "open a shell in a cell, with a revision built",
     "doctor": "check this machine's Docker, GPUs, disk and network",
 }
@@ -74,6 +74,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _run_command(name: str, arguments: list[str]) -> int:
+    from stackbisect.cache import using_cache
     from stackbisect.cli.delivery import delivering
     from stackbisect.cli.supply_flags import supplied
     from stackbisect.sources.repository import forget_enclosing_repository
@@ -81,7 +82,7 @@ def _run_command(name: str, arguments: list[str]) -> int:
     remember_secrets([os.environ, arguments])
     command, args = parse_command(name, arguments)
     forget_enclosing_repository()
-    with delivering(args) as terminal, supplied(args):
+    with delivering(args) as terminal, supplied(args), using_cache(terminal.say):
         return int(command.run(args, terminal))
 
 

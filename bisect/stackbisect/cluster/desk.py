@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stackbisect.cache import cache_directory, content_key, remove_tree
+from stackbisect.cache.holds import hold_for_job
 from stackbisect.cluster import orders
 from stackbisect.cluster.engine import cancel_job
 from stackbisect.cluster.orders import Answer, Order
@@ -70,6 +71,7 @@ class Desk:
         directory.mkdir()
         try:
             orders.write(directory / orders.ORDER, order)
+            hold_for_job(directory, until=orders.ANSWER)
             if ticket:
                 orders.write(directory / _TICKET, ticket)
             yield directory

@@ -9,6 +9,7 @@ from stackbisect.builds.builders import Build, Builder, CachedBuilder, InPlaceBu
 from stackbisect.builds.compiler import Compiler
 from stackbisect.builds.cpu import Likeness
 from stackbisect.builds.recipe import plan_recipe
+from stackbisect.cache import damage_to
 from stackbisect.config.cell import Cell, NcclSource
 from stackbisect.config.conditions import planned_facts
 from stackbisect.config.project import Project, load_project
@@ -130,6 +131,8 @@ class Stack:
                 build = builder.build(commit, log, on_percent)
         except InfraError as error:
             build = Build(Path(), False, failure=Observation(Verdict.INFRA, str(error)))
+        if build.failure and (damage := self.damage()):
+            build = replace(build, failure=damage)
         for note in build.notes:
             self._setup.progress.say(f"{title}: {note}")
         unlike = (project.name, build.cpu_features, build.commands)
@@ -144,6 +147,12 @@ class Stack:
             there, here = self._build_environment.contents, self.environment.contents
             build = replace(build, directory=for_python(build.directory, there.python, here.python))
         return build, log
+
+    def damage(self, *builds: Path) -> Observation | None:
+        """Asked before a failure is believed: the cache may have been damaged under the run."""
+        pythons = {Path(it.contents.python) for it in (self.environment, self._build_environment)}
+        found = damage_to(*builds, *(part.directory for part in self.fixed), *pythons)
+        return Observation(Verdict.INFRA, found) if found else None
 
     def expose(self, build: Build) -> Exposure:
         layers = (*self.fixed, Installed(self._setup.project, build.directory, build.libraries))

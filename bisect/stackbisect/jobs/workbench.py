@@ -180,12 +180,15 @@ class Workbench:
         except InfraError as error:
             placed = Placed([Observation(Verdict.INFRA, str(error))] * len(probes))
         observations, output = placed.observations, "".join(outputs)
+        failed = any(observation.verdict.is_failure for observation in observations)
+        if failed and (damage := self.stack.damage(build.directory)):
+            observations = [damage] * len(probes)
+            self.forget(commit)
         if probe.name not in self.usual:  # Fixed by the first run, so that signatures stay put.
             passed = observations[0].verdict is Verdict.PASS
             self.usual[probe.name] = Usual.of(output) if passed else Usual()
             if not probe.traits.in_suite:
                 self._run.memory.note(f"usual {probe.name}", self.usual[probe.name].lines)
-        failed = any(observation.verdict.is_failure for observation in observations)
         if not failed or probe.traits.static or probe.traits.needs_checkout:
             remove_tree(scratch)  # Otherwise it is where the logged command runs.
         seconds = (time.monotonic() - started) / len(probes)

@@ -54,7 +54,7 @@ def suite_source() -> str:
 def suite_file() -> Path:
     """In the cache, so that a logged command can be run again."""
     file = cache_directory("suites") / f"suite-{content_key(suite_source())}.py"
-    if not file.exists():
+    if not (file.exists() and file.read_bytes() == suite_source().encode()):
         write_atomically(file, suite_source())
     return file
 

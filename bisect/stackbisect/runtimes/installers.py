@@ -14,9 +14,11 @@ from uv import find_uv_bin
 
 from stackbisect import network
 from stackbisect.cache import cache_directory
+from stackbisect.cache.holds import ALL_DOWNLOADS, holding
 from stackbisect.errors import InfraError, StackbisectError, UsageError
 from stackbisect.process import Command, run
 from stackbisect.redaction import redact
+from stackbisect.runtimes.downloads import drop_damaged_conda, drop_damaged_wheels
 from stackbisect.runtimes.lock import CondaPackage
 from stackbisect.runtimes.specs import conda_platform
 
@@ -65,6 +67,7 @@ def conda_versions(name: str, log: Path) -> list[str]:
 
 
 def install_conda(packages: Sequence[CondaPackage], prefix: Path, log: Path) -> None:
+    drop_damaged_conda(packages)
     listed = [asdict(package) for package in packages]
     _rattler({"action": "install", "packages": listed, "prefix": str(prefix)}, log)
 
@@ -93,12 +96,13 @@ def solve_pip(
 
 
 def install_pip(pins: Sequence[str], python: Path, log: Path) -> None:
+    drop_damaged_wheels(pins)
     _uv(["install", "--no-deps", "--python", str(python), "--", *pins], log)
 
 
 def _rattler(request: Mapping[str, object], log: Path) -> Any:
     network.require_online("this environment's packages from conda-forge")
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, holding(ALL_DOWNLOADS):
         request_file, answer_file = Path(scratch, "request.json"), Path(scratch, "answer.json")
         here = {"cache": str(cache_directory("conda")), "platform": conda_platform()}
         request_file.write_text(json.dumps({**request, **here}))
@@ -126,7 +130,8 @@ def _uv(arguments: Sequence[str], log: Path) -> None:
         **_certificates(),
     }
     argv = [find_uv_bin(), "--native-tls", "pip", *arguments]
-    completed = run(Command(argv, _TIMEOUT_SECONDS, env=env), log)
+    with holding(ALL_DOWNLOADS):
+        completed = run(Command(argv, _TIMEOUT_SECONDS, env=env), log)
     if not completed.ok:
         unsolvable = bool(_DOES_NOT_FIT.search(completed.output))
         said = _CHATTER.sub("", completed.last_lines(12))

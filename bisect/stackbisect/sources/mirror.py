@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stackbisect import network
 from stackbisect.cache import cache_directory, content_key, fill_once, locked
+from stackbisect.cache.entries import Growing
 from stackbisect.config.project import is_url
 from stackbisect.process import Command, Completed, run
 from stackbisect.redaction import redact
@@ -15,6 +16,7 @@ ALL_TAGS = "+refs/tags/*:refs/tags/*"
 ALL_BRANCHES = "+refs/heads/*:refs/heads/*"
 _REACH_SECONDS = 8
 _FETCH_SECONDS = 3600
+_OBJECTS = re.compile(r"^objects/(\w\w/[0-9a-f]+|pack/pack-\w+\.(pack|idx))$")
 _GIVE_UP_WHEN_STALLED = {"GIT_HTTP_LOW_SPEED_LIMIT": "100", "GIT_HTTP_LOW_SPEED_TIME": "120"}
 
 
@@ -25,7 +27,7 @@ def open_mirror(location: str, *identity: str, object_format: str = "sha1") -> R
     def create(path: Path) -> None:
         Repository(path).git("init", "--bare", "--template=", f"--object-format={object_format}")
 
-    return Repository(fill_once(entry, create))
+    return Repository(fill_once(entry, create, Growing(_OBJECTS, _broken_refs)))
 
 
 def reach(url: str) -> Completed:
@@ -50,6 +52,12 @@ def pinned(commit: str) -> str:
 
 def is_out_of_reach(location: str) -> bool:
     return network.is_offline() and is_url(location) and not location.startswith("file://")
+
+
+def _broken_refs(mirror: Path) -> str | None:
+    """Git says nothing of a mirror that only has no refs yet."""
+    said = Repository(mirror).objection("--git-dir=.", "show-ref")
+    return said.splitlines()[-1].removeprefix("fatal: ") if said else None
 
 
 def _require_reachable(location: str) -> None:

@@ -6,6 +6,7 @@ Git's replacement refs then join neighbours into a history.
 
 import io
 from itertools import pairwise
+from pathlib import Path
 
 from packaging.version import Version
 from pydantic import TypeAdapter
@@ -62,12 +63,11 @@ class ReleaseOrigin:
         try:
             releases = list_releases(self._package)
         except InfraError:
-            if not remembered.exists():
+            if not (versions := _as_last_listed(remembered)):
                 raise
             self.description += ", as last listed" + " (it does not answer now)" * (
                 not network.is_offline()
             )
-            versions = _VERSIONS.validate_json(remembered.read_bytes())
             return [Release(Version(version), "", None) for version in versions]
         if not releases:
             raise UsageError(f"{self._package} has no source archives on PyPI.", "Use --repo.")
@@ -89,3 +89,10 @@ class ReleaseOrigin:
                 commit = commit_archive(self.mirror, io.BytesIO(archive), title)
             self.mirror.git("update-ref", f"refs/tags/{release.tag}", commit)
             return commit
+
+
+def _as_last_listed(file: Path) -> list[str]:
+    try:
+        return [str(Version(it)) for it in _VERSIONS.validate_json(file.read_bytes())]
+    except (OSError, ValueError):
+        return []

@@ -1,4 +1,4 @@
-"""The cache: directories named by what is in them, safe to share between runs."""
+"""Where the cache is, and ways to write in it beside other runs."""
 
 import hashlib
 import itertools
@@ -6,8 +6,8 @@ import json
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -16,12 +16,20 @@ from filelock import FileLock, Timeout
 from stackbisect.errors import UsageError
 from stackbisect.process import raise_if_cancelled
 
+MARKER_SUFFIX = ".complete"
+
+
+def cache_root() -> Path:
+    """It may not exist yet."""
+    return _real_path(
+        os.environ.get("STACKBISECT_CACHE")
+        or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stackbisect"
+    )
+
 
 def cache_directory(kind: str) -> Path:
-    root = os.environ.get("STACKBISECT_CACHE") or (
-        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stackbisect"
-    )
-    directory = _real_path(root) / kind
+    root = cache_root()
+    directory = root / kind
     try:
         if not directory.is_dir():
             directory.mkdir(parents=True, exist_ok=True)
@@ -50,28 +58,26 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def is_complete(entry: Path) -> bool:
-    return _marker(entry).exists() and entry.is_dir()
+@contextmanager
+def locked_if_free(path: Path) -> Iterator[bool]:
+    lock = FileLock(f"{path}.lock")
+    if not _acquire(lock, patience=0):
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        lock.release()
 
 
-def fill_once(entry: Path, fill: Callable[[Path], None]) -> Path:
-    """Have `fill` write the directory `entry`, unless that was done before.
+def marker_of(entry: Path) -> Path:
+    """It holds the listing of a whole entry, and its time is that of the entry's last use."""
+    return entry.with_name(f"{entry.name}{MARKER_SUFFIX}")
 
-    Installed programs remember their own paths, so an entry is filled where it stays, and a
-    marker written afterwards tells a whole entry from one that was interrupted.
-    """
-    with locked(entry):
-        if not is_complete(entry):
-            _marker(entry).unlink(missing_ok=True)
-            remove_tree(entry)
-            entry.mkdir(parents=True)
-            try:
-                fill(entry)
-            except BaseException:
-                remove_tree(entry)
-                raise
-            _marker(entry).touch()
-    return entry
+
+def short_name(entry: Path) -> str:
+    """The same on every machine that mounts the cache."""
+    return f"{entry.parent.name}/{entry.name}"
 
 
 @contextmanager
@@ -93,8 +99,26 @@ def work_directory() -> Iterator[Path]:
 
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    partial.write_text(text, encoding="utf-8", errors="replace")
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+        partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def files_in(directory: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """Files and links at any depth, by relative path. What vanishes meanwhile is passed over."""
+    waiting = [""]
+    while waiting:
+        inner = waiting.pop()
+        with suppress(OSError), os.scandir(directory / inner) as children:
+            for child in children:
+                if child.is_dir(follow_symlinks=False):
+                    waiting.append(f"{inner}{child.name}/")
+                else:
+                    with suppress(FileNotFoundError):
+                        yield inner + child.name, child.stat(follow_symlinks=False)
 
 
 def remove_tree(directory: Path) -> None:
@@ -114,10 +138,6 @@ def _make_writable(directory: Path) -> None:
     for child in directory.iterdir():
         if child.is_dir() and not child.is_symlink():
             _make_writable(child)
-
-
-def _marker(entry: Path) -> Path:
-    return entry.with_name(f"{entry.name}.complete")
 
 
 def _acquire(lock: FileLock, patience: float) -> bool:
