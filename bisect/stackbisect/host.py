@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from stackbisect import cgroup
 from stackbisect.process import Command, Completed, run
 
 # Horovod compiles for the build machine's CPU, so these belong in a build's key.
@@ -59,17 +60,14 @@ def detect_host() -> Host:
 
 def compile_jobs(host: Host, builds_at_once: int = 1) -> int:
     """How many compilers one build may run without exhausting the cores or the memory."""
-    affordable = psutil.virtual_memory().total // _BYTES_PER_COMPILER
+    affordable = (
+        min([psutil.virtual_memory().total, *cgroup.memory_limits()]) // _BYTES_PER_COMPILER
+    )
     return max(1, min(host.cores, affordable) // builds_at_once)
 
 
 def _cores() -> int:
-    allowed = len(os.sched_getaffinity(0))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(allowed, round(int(quota) / int(period))))
-    except (OSError, ValueError):  # No cgroup, or one without a quota.
-        return allowed
+    return max(1, round(min([len(os.sched_getaffinity(0)), *cgroup.core_limits()])))
 
 
 def cpu_features_in(cpuinfo: str) -> tuple[str, ...]:
