@@ -37,7 +37,8 @@ class Build:
     """`output` is what a failed build printed. `commands` called a compiler or linker.
 
     `cpu_features` are those of the CPU that it was compiled for. The loader must be given
-    `libraries`. `notes` tell of the store.
+    `libraries`. `notes` are for the user. `shortcut` says how it differs from a plain build: one
+    in a fresh directory, with the project's own flags.
     """
 
     directory: Path
@@ -50,6 +51,7 @@ class Build:
     cpu_features: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    shortcut: str | None = None
 
 
 class _BuildFailedError(Exception):
@@ -72,9 +74,26 @@ class CachedBuilder:
     def is_built(self, commit: str) -> bool:
         return any(map(is_complete, self._entries(commit).values()))
 
+    def is_at_hand(self, commit: str) -> bool:
+        """In the cache or in the store."""
+        if self.is_built(commit):
+            return True
+        store = current_store()
+        return store is not None and Exchange(store, self._shipment(commit)).offers(
+            cpu.within(self.host.cpu_features)
+        )
+
     def key(self, commit: str) -> str:
         """The same on every machine."""
         return self._shipment(commit).key
+
+    def lacking(self, commit: str) -> list[str]:
+        """The diffs of the carried fixes that are not in its history."""
+        return [
+            patch.diff
+            for patch in self.patches
+            if not (patch.commit and self.source.mirror.is_ancestor(patch.commit, commit))
+        ]
 
     def build(self, commit: str, log: Path, on_percent: OnPercent) -> Build:
         entries, store = self._entries(commit), current_store()
@@ -122,12 +141,7 @@ class CachedBuilder:
         return Shipment(self.compiler, self._files(commit), self.below)
 
     def _files(self, commit: str) -> tuple[str, list[str]]:
-        lacking = [
-            patch.diff
-            for patch in self.patches
-            if not (patch.commit and self.source.mirror.is_ancestor(patch.commit, commit))
-        ]
-        return self.source.tree(commit), lacking
+        return self.source.tree(commit), self.lacking(commit)
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,8 @@ class Compiler:
             "CCACHE_NOHASHDIR": "1",
             # Files are checked out just before the build, which ccache would find suspicious.
             "CCACHE_SLOPPINESS": "include_file_ctime,include_file_mtime",
+            # Beside ccache's files, which every runtime lets a build keep.
+            "STACKBISECT_NOTES": str(cache_directory("ccache") / "notes" / self._notes_name()),
         }
         if contents.toolchain is Toolchain.CONDA_FORGE:
             # The compilers are wrapper scripts, whose own bytes say nothing of their version.
@@ -68,6 +70,9 @@ class Compiler:
             for language in ("C", "CXX", "CUDA"):
                 variables[f"CMAKE_{language}_COMPILER_LAUNCHER"] = "ccache"
         return variables
+
+    def _notes_name(self) -> str:
+        return content_key(self.environment.contents.key, self.recipe.variables("OUTPUT", jobs=0))
 
 
 def judge_build(completed: Completed) -> Observation | None:

@@ -1,6 +1,6 @@
 """One build's dealings with the store. Whatever goes wrong there, the build is compiled instead."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,9 @@ class Exchange:
             self._offered = shipment.offered(store)
         except InfraError as error:
             self.notes.append(f"the store could not be asked for it: {error.cause}")
+
+    def offers(self, cpus: Iterable[Flags]) -> bool:
+        return any(flags in self._offered for flags in cpus)
 
     def take(self, entries: Mapping[Flags, Path]) -> Flags | None:
         """Fill the first of `entries` that the store can. They are by CPU, this host's first."""

@@ -38,11 +38,16 @@ class Recipe:
 
 
 def plan_recipe(
-    project: Project, cell: Cell, contents: Contents, nccl_home: str | None = None
+    project: Project,
+    cell: Cell,
+    contents: Contents,
+    nccl_home: str | None = None,
+    *,
+    quick: bool = False,
 ) -> Recipe:
-    """`nccl_home` replaces the environment's own NCCL."""
+    """`nccl_home` replaces the environment's own NCCL. A `quick` one may change the flags."""
     build = project.build or BuildSection(command="")
-    facts = Facts(_versions(cell, contents), cell.controller, contents.toolchain.value)
+    facts = Facts(_versions(cell, contents), cell.controller, contents.toolchain.value, quick)
     targets = sorted({gpu.sm for gpu in cell.gpus})
     gencode = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in targets]
     settings = {

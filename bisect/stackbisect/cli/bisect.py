@@ -51,6 +51,7 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
     add = search_flags.add_search_flags(parser).add_argument
     add("--find", choices=[find.value for find in Find], default=Find.REGRESSION.value)
     add("--jobs", type=options.whole_number, default=1, metavar="N", help="revisions at once")
+    add("--no-shortcuts", action="store_true", help="compile each revision with its own flags")
     add("--first-parent", action="store_true", help="treat each merge as one commit")
     add("--path", action="append", default=[], help="suspect commits that change this first")
     add("--pick", action="append", default=[], metavar="COMMIT", help="a fix to carry along")
@@ -102,6 +103,7 @@ def _search_commits(
     request = Request(
         history, cell, probes, method.options, method.patterns, args.out, args.rebuild
     )
+    request = replace(request, shortcuts=not args.no_shortcuts)
     return bisect(setup, request, follow_up.follow_up(args, terminal))
 
 

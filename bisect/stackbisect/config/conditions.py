@@ -33,6 +33,7 @@ class Facts:
     versions: Mapping[str, str]
     controller: Controller
     toolchain: str | None = None
+    quick: bool = False
 
 
 def planned_facts(cell: Cell) -> Facts:
@@ -48,6 +49,7 @@ class Condition(Section):
     gcc: Requirement | None = None
     controller: Annotated[Controller | None, ANY_CASE] = None
     toolchain: Annotated[Literal["conda-forge", "system"] | None, ANY_CASE] = None
+    quick: bool | None = None
 
     def holds(self, facts: Facts) -> bool:
         wanted = {"python": self.python, "torch": self.torch, "cuda": self.cuda}
@@ -57,6 +59,7 @@ class Condition(Section):
             and ("gcc" not in facts.versions or _meets(facts.versions["gcc"], self.gcc))
             and self.controller in (None, facts.controller)
             and self.toolchain in (None, facts.toolchain)
+            and self.quick in (None, facts.quick)
         )
 
 

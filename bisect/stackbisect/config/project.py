@@ -67,6 +67,8 @@ def _glob(pattern: str) -> str:
 def _before_the_toolchain(when: Condition) -> Condition:
     if when.toolchain:
         raise invalid("packages are chosen before the toolchain is known", "Leave out toolchain.")
+    if when.quick is not None:
+        raise invalid("quick builds have the same packages as the others", "Leave out quick.")
     return when
 
 
@@ -85,6 +87,7 @@ VariableName = Annotated[str, _shaped(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's n
 CondaSpec = Annotated[str, _shaped(r"\w[\w.*<>=!, -]*", "a conda spec", '"cmake>=3.20"')]
 Regex = Annotated[str, AfterValidator(_regex)]
 RelativePath = Annotated[str, AfterValidator(_inside)]
+Glob = Annotated[RelativePath, AfterValidator(_glob)]
 
 
 class PackageGroup(Section):
@@ -104,15 +107,19 @@ class Fixup(Section):
     name: str
     reason: str
     when: Condition = Condition()
-    files: tuple[Annotated[RelativePath, AfterValidator(_glob)], ...]
+    files: tuple[Glob, ...]
     find: Regex
     replace: str
 
 
 class BuildSection(Section):
+    """The build installs the `copied` files as they are, and reads none of the `unused`."""
+
     command: str
     timeout: float = Field(default=7200, gt=0)
     variables: tuple[VariableGroup, ...] = ()
+    copied: tuple[Glob, ...] = ()
+    unused: tuple[Glob, ...] = ()
 
 
 class RunSection(Section):

@@ -1,15 +1,21 @@
 """The bisect job: check both ends, search, and record the conclusion."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stackbisect.config.cell import Cell
-from stackbisect.jobs.bisect_ends import Ends, check_ends, raise_if_machine_failed
+from stackbisect.jobs.bisect_ends import Ends, raise_if_machine_failed
 from stackbisect.jobs.bisect_links import find_pull_requests, list_range
 from stackbisect.jobs.bisect_loop import SearchLoop
 from stackbisect.jobs.bisect_patches import allow_for_patches
 from stackbisect.jobs.bisect_reading import Patterns
+from stackbisect.jobs.bisect_shortcuts import (
+    MisledError,
+    allow_shortcuts,
+    check_ends_soundly,
+    drop_shortcuts,
+)
 from stackbisect.jobs.bisect_trials import Trials
 from stackbisect.jobs.finding import Finding
 from stackbisect.jobs.setup import Setup, recorded_run
@@ -37,6 +43,7 @@ class Request:
     out: Path | None = None
     rebuild: bool = False
     device: Device | None = None
+    shortcuts: bool = True
 
 
 def bisect(setup: Setup, request: Request, then: Callable[[Finding], None]) -> Bisection:
@@ -47,14 +54,31 @@ def bisect(setup: Setup, request: Request, then: Callable[[Finding], None]) -> B
         with open_workbench(setup, request.cell, run) as bench:
             bench.rebuilds = request.rebuild
             trials = Trials(setup, bench, options, request.patterns, request.device)
-            order = [history.old, history.new][:: -1 if options.find is Find.FIX else 1]
-            ends = check_ends(setup, trials, request.probes, order, run)
-            is_built = bench.builder.is_built
-            loop = SearchLoop(setup, trials, ends, history, options, run.memory, is_built)
-            conclusion = _record(setup, run, history, ends, loop.conclude())
+            if request.shortcuts:
+                allow_shortcuts(trials, history, request.probes)
+            ends, conclusion = _search(setup, request, trials, run)
+            bench.end_shortcuts()
+            conclusion = _record(setup, run, history, ends, conclusion)
             write_bisection_files(run)
             then(Finding(setup, run, trials, history, options, ends, conclusion))
     return read_bisection(run)
+
+
+def _search(
+    setup: Setup, request: Request, trials: Trials, run: RunDirectory
+) -> tuple[Ends, Conclusion]:
+    history, options = request.history, request.options
+    order = [history.old, history.new][:: -1 if options.find is Find.FIX else 1]
+    while True:
+        ends = check_ends_soundly(setup, trials, request.probes, order, run)
+        spent = sum(it.probe == ends.probe.name for it in run.journal.read(TrialRan)) - len(order)
+        left = replace(options, max_runs=options.max_runs and max(options.max_runs - spent, 1))
+        loop = SearchLoop(setup, trials, ends, history, left, run.memory, trials.bench.is_built)
+        try:
+            return ends, loop.conclude()
+        except MisledError as error:
+            label = setup.source.label(error.commit)
+            drop_shortcuts(setup, trials, run, f"The plain build of {label} behaves otherwise")
 
 
 def _record(

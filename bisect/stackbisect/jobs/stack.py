@@ -8,7 +8,9 @@ from pathlib import Path
 from stackbisect.builds.builders import Build, Builder, CachedBuilder, InPlaceBuilder
 from stackbisect.builds.compiler import Compiler
 from stackbisect.builds.cpu import Likeness
+from stackbisect.builds.inputs import Inputs
 from stackbisect.builds.recipe import plan_recipe
+from stackbisect.builds.shortcuts import ShortcutBuilder
 from stackbisect.cache import damage_to
 from stackbisect.config.cell import Cell, NcclSource
 from stackbisect.config.conditions import planned_facts
@@ -120,7 +122,21 @@ class Stack:
         recipe = replace(compiler.recipe, command=setup.build_command or "")
         return InPlaceBuilder(setup.source, replace(compiler, recipe=recipe), work, setup.patches)
 
-    def build(self, builder: Builder, project: Project, commit: str) -> tuple[Build, Path]:
+    def shortcuts(self, plain: Builder, quick_flags: bool) -> ShortcutBuilder | None:
+        """None where the project allows none."""
+        project = self._setup.project
+        if not isinstance(plain, CachedBuilder):
+            return None
+        compiler = self._compiler(project, self._setup.builds_at_once, quick_flags)
+        differs = compiler.recipe.identity != plain.compiler.recipe.identity
+        quick = replace(plain, compiler=compiler) if differs else None
+        fixups = (*compiler.recipe.fixups, *plain.compiler.recipe.fixups)
+        inputs = Inputs.of(project, plain.source.mirror, fixups)
+        return ShortcutBuilder(plain, quick, inputs) if quick or inputs else None
+
+    def build(
+        self, builder: Builder | ShortcutBuilder, project: Project, commit: str
+    ) -> tuple[Build, Path]:
         """Build with progress, and journal it. Returns the log too, which may not exist."""
         label = builder.source.label(commit)
         title = f"{project.name} {label}"
@@ -139,9 +155,10 @@ class Stack:
         if not build.failure and (objection := self._likeness.objection(*unlike)):
             build = replace(build, failure=Observation(Verdict.INFRA, objection))
         if build.compiled and not build.failure:
-            self._setup.progress.say(f"built {title} in {duration(build.seconds)}")
+            how = f", with {build.shortcut}" if build.shortcut else ""
+            self._setup.progress.say(f"built {title} in {duration(build.seconds)}{how}")
         kept = self._run.relative(log) if log.exists() else None
-        facts = (build.compiled, build.seconds, build.fixups, build.failure, kept)
+        facts = (build.compiled, build.seconds, build.fixups, build.failure, kept, build.shortcut)
         self._run.journal.append(BuildEnded(self.cell.id, project.name, commit, label, *facts))
         if self._build_environment is not self.environment and not build.failure:
             there, here = self._build_environment.contents, self.environment.contents
@@ -205,9 +222,10 @@ class Stack:
     def _below(self) -> dict[str, Path]:
         return {part.key: part.directory for part in self.fixed}
 
-    def _compiler(self, project: Project, builds_at_once: int = 1) -> Compiler:
+    def _compiler(self, project: Project, builds_at_once: int = 1, quick: bool = False) -> Compiler:
         homes = [str(part.directory) for part in self.fixed if part.project.run.nccl_library]
-        recipe = plan_recipe(project, self.cell, self._build_environment.contents, *homes[-1:])
+        contents = self._build_environment.contents
+        recipe = plan_recipe(project, self.cell, contents, *homes[-1:], quick=quick)
         recipe = replace(recipe, timeout=self._setup.build_timeout or recipe.timeout)
         jobs = compile_jobs(self._setup.host, builds_at_once)
         reads = tuple(part.directory for part in self.fixed)

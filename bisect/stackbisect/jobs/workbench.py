@@ -13,6 +13,7 @@ from pathlib import Path
 from stackbisect.builds.builders import Build, InPlaceBuilder
 from stackbisect.builds.fixups import apply_changes
 from stackbisect.builds.pristine import Pristine
+from stackbisect.builds.shortcuts import ShortcutBuilder
 from stackbisect.cache import cache_directory, remove_tree
 from stackbisect.config.cell import Cell
 from stackbisect.config.placement import GpuAccess
@@ -37,6 +38,7 @@ class _Seen:
     seconds: float
     log: Path
     placed: Placed
+    shortcut: str | None
 
 
 @contextmanager
@@ -64,6 +66,8 @@ class Workbench:
         self._seen_early: dict[tuple[str, bool, str], _Seen] = {}
         self.last_built: str | None = None
         self.rebuilds = False  # Whether only the last build can be run.
+        self.shortcuts: ShortcutBuilder | None = None
+        self._plain_only: set[str] = set()
 
     @cached_property
     def gpus(self) -> GpuAccess:
@@ -86,6 +90,20 @@ class Workbench:
         self._builds.pop(commit, None)
         self._pristine.pop(commit, None)
         self._recalled.discard(commit)
+
+    def build_plainly(self, commit: str) -> None:
+        """The revision's later trials take no shortcut."""
+        self._plain_only.add(commit)
+        if (build := self.built(commit)) and build.shortcut:
+            self.forget(commit)
+
+    def end_shortcuts(self) -> None:
+        self.shortcuts = None
+        for commit in list(self._builds):
+            self.build_plainly(commit)
+
+    def is_built(self, commit: str) -> bool:
+        return (self.shortcuts or self.builder).is_built(commit)
 
     def built(self, commit: str) -> Build | None:
         """The revision's build, if this workbench has been asked for it."""
@@ -126,6 +144,7 @@ class Workbench:
         if seen:
             nodes, job = seen.placed.nodes, seen.placed.job
             trial = replace(trial, ran=True, seconds=seen.seconds, nodes=nodes, job=job)
+            trial = replace(trial, shortcut=seen.shortcut)
         self._run.journal.append(trial)
         return trial
 
@@ -143,7 +162,8 @@ class Workbench:
         return trial
 
     def _build_anew(self, commit: str, tries: int) -> tuple[Build, Path]:
-        build, log = self.stack.build(self.builder, self._setup.project, commit)
+        shortcuts = None if commit in self._plain_only else self.shortcuts
+        build, log = self.stack.build(shortcuts or self.builder, self._setup.project, commit)
         if tries > 1 and build.failure and build.failure.verdict is Verdict.BUILD_FAILED:
             self._setup.progress.say(f"{self._label(commit)} did not build; trying once more")
             return self._build_anew(commit, tries - 1)
@@ -195,7 +215,7 @@ class Workbench:
         for each, observation in zip(probes, observations, strict=True):
             # The suite's output is about all its checks, and --expect must see only this one's.
             own = _as_text(observation) if each.traits.in_suite else output
-            seen = _Seen(observation, own, seconds, log, placed)
+            seen = _Seen(observation, own, seconds, log, placed, build.shortcut)
             self._seen_early[commit, on_gpus, each.name] = seen
         return self._seen_early.pop((commit, on_gpus, probe.name))
 

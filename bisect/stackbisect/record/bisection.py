@@ -1,8 +1,10 @@
 """The journal's events of a bisection."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from stackbisect.record.events import TrialRan
+from stackbisect.record.journal import Journal
 from stackbisect.search.model import Conclusion, Find
 from stackbisect.sources.forge import Forge
 from stackbisect.sources.repository import CommitInfo
@@ -55,6 +57,13 @@ class ProbeChosen:
 
 
 @dataclass(frozen=True)
+class ShortcutsDropped:
+    """The search goes on with plain builds, and no trial on a shortcut counts."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class BisectionConcluded:
     """`commits` describes those that the conclusion names."""
 
@@ -68,3 +77,10 @@ class ReproducerWritten:
 
     folder: str
     files: tuple[str, ...]
+
+
+def trials_that_count(journal: Journal, trials: Sequence[TrialRan]) -> list[TrialRan]:
+    """A trial on a shortcut gives way to those on the revision's plain build."""
+    dropped = bool(journal.read(ShortcutsDropped))
+    plain = {trial.commit for trial in trials if trial.ran and not trial.shortcut}
+    return [it for it in trials if not (it.shortcut and (dropped or it.commit in plain))]

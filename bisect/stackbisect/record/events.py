@@ -79,6 +79,7 @@ class TrialRan:
     """`ran` is false when the probe never started; `log` is then the build's, if any.
 
     `nodes` are the machines that the probe ran on, and `job` is its Slurm job's ID.
+    `shortcut` is that of the build it ran on.
     """
 
     cell: str
@@ -92,6 +93,7 @@ class TrialRan:
     log: str | None
     nodes: tuple[Node, ...] = ()
     job: str | None = None
+    shortcut: str | None = None
 
     def host(self, of_the_run: Host) -> Host:
         """The first of Slurm's nodes, if it ran on those."""

@@ -14,7 +14,7 @@ from stackbisect.search.evidence import Evidence
 from stackbisect.search.findings import Findings
 from stackbisect.search.graph import CommitGraph
 from stackbisect.search.ledger import Ledger
-from stackbisect.search.model import Conclusion, Find, Options, Step
+from stackbisect.search.model import CONFIRMING, Conclusion, Find, Options, Step
 from stackbisect.search.posterior import Posterior
 from stackbisect.search.rates import rate_grid
 
@@ -164,7 +164,7 @@ class FailureSearch:
             if not owed:
                 return self.give_up("The runs that would confirm the result cannot be repeated")
         if owed:
-            return self._step(owed, "confirming", posterior)
+            return self._step(owed, CONFIRMING, posterior)
         if not self._graph.in_range[nodes].any():
             return self._findings.predates_range(nodes[-1])
         if blockers.any() or len(nodes) > 1:

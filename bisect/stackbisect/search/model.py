@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+CONFIRMING = "confirming"  # The purpose of the steps that repeat runs around the answer.
+
 
 class Find(StrEnum):
     REGRESSION = "regression"
