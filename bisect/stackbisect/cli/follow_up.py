@@ -45,7 +45,8 @@ def follow_up(args: argparse.Namespace, terminal: Terminal) -> Callable[[Finding
             return
         if not args.no_explain:
             try:
-                explain(finding, Budget(args.explain_trials, args.explain_time))
+                with finding.run.clock.explaining():
+                    explain(finding, Budget(args.explain_trials, args.explain_time))
             finally:
                 print_explanation(read_bisection(run), terminal)
             terminal.say(f"report: {run.path / 'index.html'}")

@@ -77,8 +77,10 @@ def _run_command(name: str, arguments: list[str]) -> int:
     from stackbisect.cache import using_cache
     from stackbisect.cli.delivery import delivering
     from stackbisect.cli.supply_flags import supplied
+    from stackbisect.record.clock import note_command_start
     from stackbisect.sources.repository import forget_enclosing_repository
 
+    note_command_start()
     remember_secrets([os.environ, arguments])
     command, args = parse_command(name, arguments)
     forget_enclosing_repository()

@@ -15,6 +15,7 @@ from stackbisect.qualification.classes import Entry, Status
 from stackbisect.qualification.events import Culprit, GroupSearched, Kind
 from stackbisect.qualification.rows import Row
 from stackbisect.qualification.verdict import Group, Qualification
+from stackbisect.record.clock import Part
 from stackbisect.record.directory import RunDirectory, holds_run, saved_run
 from stackbisect.report.bisection import Bisection, read_bisection
 from stackbisect.report.links import read_links
@@ -42,7 +43,8 @@ def bisect_groups(
             history = _history(setup, request, entry)
             setup.progress.say(f"\nbisection {number} of {len(found.groups)}: {group.signature}")
             asked = _request(setup, request, entry, history, options, out)
-            search = bisect.bisect(_pinned(setup, rows[entry.case.cell]), asked, then)
+            with run.clock.spending(Part.BISECTIONS):
+                search = bisect.bisect(_pinned(setup, rows[entry.case.cell]), asked, then)
             noted = _with_answer(noted, search, request)
         except StackbisectError as error:
             noted = replace(noted, headline=f"Not bisected. {error.cause}")

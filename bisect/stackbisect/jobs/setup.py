@@ -16,6 +16,7 @@ from stackbisect.host import Host
 from stackbisect.jobs.resuming import PinnedSource, enclosing_run, starting
 from stackbisect.probes.in_cell.settings import Settings
 from stackbisect.progress import Progress
+from stackbisect.record.clock import Part, TimeSpent
 from stackbisect.record.directory import RunDirectory, new_run_path, open_run
 from stackbisect.record.events import RunFinished, RunStarted, RunStopped
 from stackbisect.report.digests import write_digests
@@ -92,11 +93,13 @@ def recorded(
     """A run directory whose lock and reports are written however the job ends."""
     started = replace(resumes or starting(job, host), job=job, revisions=dict(revisions or {}))
     with open_run(path, started, resume=resumes is not None) as run:
+        run.clock.begin(run.earlier(TimeSpent))
         if run.resumed:
             kept = count(run.memory.trials_left, "finished trial")
             progress.say(f"resuming {run.path}, with {kept}")
         try:
-            yield run
+            with run.clock.spending(Part.REST):
+                yield run
             run.journal.append(RunFinished())
         except KeyboardInterrupt:
             _stop(run, progress, "It was interrupted.")

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from stackbisect.builds.builders import Build, Builder, CachedBuilder, InPlaceBuilder
@@ -21,6 +22,7 @@ from stackbisect.jobs.locks import asked_by, check_lock
 from stackbisect.jobs.setup import Setup
 from stackbisect.jobs.shared_build import for_python
 from stackbisect.observation import Observation, Verdict
+from stackbisect.record.clock import Part
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.events import BuildEnded, EnvironmentReady
 from stackbisect.runtimes.differences import masked
@@ -98,12 +100,10 @@ class Stack:
             setup.progress.say(f"cell: {cell.id}, with the {choice.runtime.name} runtime{aside}")
         log, started = run.new_log("environment", cell.id), time.monotonic()
         log.touch()
-        self.environment = choice.runtime.prepare(self.cell, setup.progress, log, lock)
-        self._build_environment = self.environment
-        if build_in:
-            self._build_environment = choice.runtime.prepare(
-                self.cell, setup.progress, log, build_in
-            )
+        prepare = partial(choice.runtime.prepare, self.cell, setup.progress, log)
+        with run.clock.spending(Part.ENVIRONMENT):
+            self.environment = prepare(lock)
+            self._build_environment = prepare(build_in) if build_in else self.environment
         made = self.environment.contents.lock
         self.lock = replace(made, nccl_commit=nccl[1] if nccl else None, asked=asked_by(cell))
         seconds, shown = time.monotonic() - started, replace(cell, env=masked(cell.env))
@@ -143,8 +143,12 @@ class Stack:
         log = self._run.new_log("build", project.name, label, self.cell.id)
         try:
             activity = self._setup.progress.activity(f"building {title}")
-            with self._setup.build_turns, activity as on_percent:
+            spending = self._run.clock.spending(Part.COMPILING)
+            with self._setup.build_turns, activity as on_percent, spending as span:
                 build = builder.build(commit, log, on_percent)
+                if not build.compiled:
+                    in_place = isinstance(builder, InPlaceBuilder)
+                    span.part = Part.REST if in_place else Part.CACHED_BUILDS
         except InfraError as error:
             build = Build(Path(), False, failure=Observation(Verdict.INFRA, str(error)))
         if build.failure and (damage := self.damage()):

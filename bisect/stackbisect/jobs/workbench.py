@@ -24,6 +24,7 @@ from stackbisect.jobs.stack import Stack
 from stackbisect.observation import Device, Observation, Verdict
 from stackbisect.probes.base import Probe, Target, say_withheld
 from stackbisect.probes.failure_text import Usual
+from stackbisect.record.clock import Part
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.events import TrialRan
 
@@ -195,7 +196,8 @@ class Workbench:
 
         launch = Launch(self.stack.cell, commit, build, probes, on_gpus, log, target)
         try:
-            with self._setup.progress.activity(f"running {title} on {label}"):
+            activity = self._setup.progress.activity(f"running {title} on {label}")
+            with activity, self._run.clock.spending(Part.PROBES):
                 placed = observe_placed(self._setup, launch, self._run)
         except InfraError as error:
             placed = Placed([Observation(Verdict.INFRA, str(error))] * len(probes))

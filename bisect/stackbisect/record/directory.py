@@ -18,6 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 from stackbisect.cache import cache_directory, content_key, write_atomically
 from stackbisect.errors import UsageError
 from stackbisect.record.attempts import Memory
+from stackbisect.record.clock import Clock
 from stackbisect.record.events import EnvironmentReady, RunStarted
 from stackbisect.record.journal import Journal
 from stackbisect.record.shards import hosts_by_cell, read_sharding
@@ -40,6 +41,7 @@ class RunDirectory:
     def __init__(self, path: Path, attempts: Sequence[Journal] = ()) -> None:
         self.path = path
         self.journal = Journal(path / _JOURNAL)
+        self.clock = Clock(self.journal.append)
         self._attempts = attempts
         self.memory = Memory(self.journal, attempts)
         self._log_numbers = itertools.count(_last_log_number(path) + 1 if attempts else 1)

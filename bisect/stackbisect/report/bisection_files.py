@@ -12,12 +12,14 @@ from stackbisect.report.explanation import Account, Explanation
 from stackbisect.report.html import write_page
 from stackbisect.report.links import read_links
 from stackbisect.report.search_picture import picture_of
+from stackbisect.report.time_spent import time_fields
 from stackbisect.search.model import Conclusion, MetricChange, Outcome
 
 
 def write_bisection_files(run: RunDirectory) -> None:
     bisection = read_bisection(run)
-    write_atomically(run.path / "result.json", json.dumps(_result(bisection), indent=2) + "\n")
+    result = _result(bisection) | time_fields(run.journal)
+    write_atomically(run.path / "result.json", json.dumps(result, indent=2) + "\n")
     picture = picture_of(bisection, next(iter(run.journal.read(RangeListed)), None))
     values = {"run": bisection, "picture": picture, "links": read_links(run.journal)}
     write_page(run, "bisection.html.j2", len(bisection.trials), **values)

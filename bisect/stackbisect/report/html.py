@@ -11,12 +11,13 @@ from jinja2.bccache import Bucket, BytecodeCache
 
 from stackbisect.cache import write_atomically
 from stackbisect.record.directory import RunDirectory
-from stackbisect.record.events import RunStarted
+from stackbisect.record.events import BuildEnded, RunStarted
 from stackbisect.report.bisection import percent
 from stackbisect.report.evidence_plots import bandwidth_plot, plot_of
 from stackbisect.report.explanation import as_diff
 from stackbisect.report.repeats import repeats_of
 from stackbisect.report.room import Room
+from stackbisect.report.time_spent import read_timing
 from stackbisect.report.visible import visible
 from stackbisect.resources import shipped
 from stackbisect.wording import count, duration
@@ -58,6 +59,8 @@ def write_page(run: RunDirectory, template: str, checks: int = 0, /, **values: o
         "started": run.journal.read(RunStarted)[0],
         "room": Room(run.path, checks),
         "files": [name for name in _FILES if (run.path / name).exists()],
+        "timing": read_timing(run.journal),
+        "all_builds": run.journal.read(BuildEnded),
         "as_diff": as_diff,
         "repeats_of": repeats_of,
         "plot_of": plot_of,

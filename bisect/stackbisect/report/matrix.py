@@ -11,6 +11,7 @@ from stackbisect.report.matrix_patterns import FailurePattern, axis_values
 from stackbisect.report.matrix_result import Entry, MatrixResult, Row, read_result
 from stackbisect.report.matrix_view import MatrixView
 from stackbisect.report.result_file import write_result
+from stackbisect.report.time_spent import time_fields
 from stackbisect.runtimes.resolve import locked_versions
 
 
@@ -20,7 +21,8 @@ def write_matrix_files(run: RunDirectory) -> None:
 
 def write_matrix_reports(run: RunDirectory, result: MatrixResult) -> None:
     view = MatrixView(result)
-    write_result(run.path, _document(result, view.patterns), len(result.entries))
+    document = _document(result, view.patterns) | time_fields(run.journal)
+    write_result(run.path, document, len(result.entries))
     values = {"result": result, "view": view, "versions_in": locked_versions}
     write_page(run, "matrix.html.j2", len(result.entries), **values)
 

@@ -12,6 +12,7 @@ from stackbisect.record.directory import RunDirectory
 from stackbisect.report.html import write_page
 from stackbisect.report.qualification_view import QualificationView
 from stackbisect.report.result_file import write_result
+from stackbisect.report.time_spent import time_fields
 
 
 def write_qualification_files(run: RunDirectory) -> None:
@@ -19,7 +20,7 @@ def write_qualification_files(run: RunDirectory) -> None:
 
 
 def write_qualification_reports(run: RunDirectory, found: Qualification) -> None:
-    write_result(run.path, _document(found), len(found.entries))
+    write_result(run.path, _document(found) | time_fields(run.journal), len(found.entries))
     view = QualificationView(found)
     write_page(run, "qualification.html.j2", len(found.entries), found=found, view=view)
 

@@ -1,0 +1,109 @@
+"""Where a run's time went, in parts that add up to its wall time."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stackbisect.record.clock import Part, TimeSpent
+from stackbisect.record.events import BuildEnded
+from stackbisect.record.journal import Journal
+
+_TITLES = {
+    Part.ENVIRONMENT: "Environment",
+    Part.COMPILING: "Compiling",
+    Part.CACHED_BUILDS: "Builds from the cache",
+    Part.PROBES: "Probes",
+    Part.EXPLANATION_COMPILING: "Explanation: compiling",
+    Part.EXPLANATION: "Explanation: probes and the rest",
+    Part.BISECTIONS: "Bisections",
+    Part.REST: "The rest",
+}
+_BACKGROUND = (Part.EXPLANATION, Part.BISECTIONS, Part.REST)  # They get what no other part takes.
+
+
+@dataclass(frozen=True)
+class Share:
+    """`seconds` are of the wall time, which jobs that run at once divide equally. `job_seconds`
+    adds up the jobs' own durations."""
+
+    part: Part
+    seconds: float
+    job_seconds: float
+
+    @property
+    def title(self) -> str:
+        return _TITLES[self.part]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`sittings` counts a resumed run's attempts, or a merged run's shards, whose times add up."""
+
+    seconds: float
+    sittings: int
+    shares: tuple[Share, ...]
+
+    @property
+    def was_parallel(self) -> bool:
+        return any(it.job_seconds - it.seconds > self.seconds / 100 for it in self.shares)
+
+
+def read_timing(journal: Journal) -> Timing | None:
+    """None for a run from before times were noted."""
+    sittings: dict[float, list[TimeSpent]] = defaultdict(list)
+    jobs: dict[Part, float] = defaultdict(float)
+    for spent in journal.read(TimeSpent):
+        sittings[spent.sitting].append(spent)
+        jobs[spent.part] += spent.end - spent.start
+    if not sittings:
+        return None
+    wall = dict.fromkeys(Part, 0.0)
+    for spans in sittings.values():
+        _divide(spans, wall)
+    shares = (Share(it, wall[it], wall[it] if it in _BACKGROUND else jobs[it]) for it in Part)
+    return Timing(sum(wall.values()), len(sittings), tuple(shares))
+
+
+def time_fields(journal: Journal) -> dict[str, object]:
+    """For result.json."""
+    timing = read_timing(journal)
+    return {
+        "time": timing and _time(timing),
+        "build_list": [_build(build) for build in journal.read(BuildEnded)],
+    }
+
+
+def _divide(spans: Sequence[TimeSpent], wall: dict[Part, float]) -> None:
+    edges = [(it.start, 1, it.part) for it in spans] + [(it.end, -1, it.part) for it in spans]
+    under_way: Counter[Part] = Counter()
+    before = 0.0
+    for moment, change, part in sorted(edges):
+        if moment > before:
+            jobs = {it: n for it, n in under_way.items() if n and it not in _BACKGROUND}
+            takers = jobs or {next((it for it in _BACKGROUND if under_way[it]), Part.REST): 1}
+            each = (moment - before) / sum(takers.values())
+            for taker, number in takers.items():
+                wall[taker] += each * number
+            before = moment
+        under_way[part] += change
+
+
+def _time(timing: Timing) -> dict[str, object]:
+    parts = {
+        it.part: {"seconds": round(it.seconds, 3), "job_seconds": round(it.job_seconds, 3)}
+        for it in timing.shares
+    }
+    return {"seconds": round(timing.seconds, 3), "sittings": timing.sittings, "parts": parts}
+
+
+def _build(build: BuildEnded) -> dict[str, object]:
+    return {
+        "cell": build.cell,
+        "project": build.project,
+        "commit": build.commit,
+        "label": build.label,
+        "compiled": build.compiled,
+        "failed": build.failure is not None,
+        "seconds": round(build.seconds, 3),
+        "shortcut": build.shortcut,
+    }
