@@ -26,16 +26,21 @@ COMMANDS = [
     "cache",
     "shell",
     "doctor",
+    "init",
+    "completion",
 ]
+LOCK = Path("constraints.txt")
 
 
 def install(session: nox.Session, *groups: str) -> None:
-    """Install the project and its dependency groups, unless pyproject.toml is as it was."""
+    """Install the project and its dependency groups as locked, unless nothing has changed."""
     stamp = Path(session.bin).parent / "installed"
-    wanted = hashlib.sha256(Path("pyproject.toml").read_bytes() + bytes(Path.cwd())).hexdigest()
+    inputs = Path("pyproject.toml").read_bytes() + LOCK.read_bytes() + bytes(Path.cwd())
+    wanted = hashlib.sha256(inputs).hexdigest()
     if not stamp.exists() or stamp.read_text() != wanted:
         project = nox.project.load_toml("pyproject.toml")
-        session.install("--editable", ".", *nox.project.dependency_groups(project, *groups))
+        packages = nox.project.dependency_groups(project, *groups)
+        session.install("--constraint", LOCK.name, "--editable", ".", *packages)
         stamp.write_text(wanted)
 
 
@@ -78,3 +83,17 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
+
+
+@nox.session
+def lock(session: nox.Session) -> None:
+    """Bring constraints.txt in line with pyproject.toml; with `-- --upgrade`, renew every pin."""
+    session.install("--constraint", LOCK.name, "uv")
+    project = nox.project.load_toml("pyproject.toml")
+    session.run(
+        *("uv", "--native-tls", "--quiet", "pip", "compile", "pyproject.toml"),
+        *(f"--group={group}" for group in project["dependency-groups"]),
+        *("--universal", f"--python-version={project['project']['requires-python'].lstrip('>=')}"),
+        *("--no-annotate", "--custom-compile-command=nox -s lock", f"--output-file={LOCK}"),
+        *session.posargs,
+    )
