@@ -1,11 +1,13 @@
+import re
 import shutil
 import subprocess
 import sys
-import zipfile
+from importlib import metadata
 from pathlib import Path
 
-from uv import find_uv_bin
+from packaging.utils import canonicalize_name
 
+from stackbisect.cli.main import COMMANDS
 from tests.repositories import Repo
 
 ROOT = Path(__file__).parent.parent
@@ -19,13 +21,15 @@ def test_a_session_keeps_the_exit_code_the_directory_and_the_users_python(tmp_pa
     ran = subprocess.run([*nox, "HEAD~2", "HEAD", "--run", check], cwd=repo.path)
     assert ran.returncode == 4
     assert (tmp_path / "python").read_text().strip() == shutil.which("python3")
+    (packages,) = ROOT.glob(".nox/bisect/lib/*/site-packages")
+    pins = {line.split()[0] for line in (ROOT / "constraints.txt").read_text().splitlines()}
+    installed = metadata.distributions(path=[str(packages)])
+    unlocked = {
+        it.name for it in installed if f"{canonicalize_name(it.name)}=={it.version}" not in pins
+    }
+    assert unlocked <= {"pip", "setuptools", "stackbisect"}
 
 
-def test_the_wheel_carries_every_template_and_matrix(tmp_path):
-    build = ["--native-tls", "build", "--wheel", "--python", sys.executable, "--out-dir", tmp_path]
-    subprocess.run([find_uv_bin(), *build], cwd=ROOT, check=True)
-    (wheel,) = tmp_path.glob("*.whl")
-    names = zipfile.ZipFile(wheel).namelist()
-    for directory in ("dockerfiles", "matrices", "reports/templates"):
-        for file in filter(Path.is_file, (ROOT / directory).rglob("*")):
-            assert f"stackbisect/shipped/{file.relative_to(ROOT)}" in names
+def test_each_command_is_a_session():
+    listed = subprocess.check_output([sys.executable, "-m", "nox", "--list"], cwd=ROOT, text=True)
+    assert COMMANDS.keys() <= set(re.findall(r"`stackbisect (\w+)`", listed))

@@ -49,7 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_search_flags(parser: argparse.ArgumentParser) -> None:
     add = search_flags.add_search_flags(parser).add_argument
-    add("--find", choices=[find.value for find in Find], default=Find.REGRESSION.value)
+    add(
+        "--find",
+        choices=[find.value for find in Find],
+        default=Find.REGRESSION.value,
+        help="the commit that brought the failure (the default), or the one that ended it",
+    )
     add("--jobs", type=options.whole_number, default=1, metavar="N", help="revisions at once")
     add("--no-shortcuts", action="store_true", help="compile each revision with its own flags")
     add("--first-parent", action="store_true", help="treat each merge as one commit")

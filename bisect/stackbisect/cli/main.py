@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from stackbisect import __version__
+from stackbisect.cli.examples import examples_of
 from stackbisect.errors import ExitCode, InfraError, StackbisectError, UsageError, suggest
 from stackbisect.printing import printable
 from stackbisect.redaction import remember_secrets
@@ -32,6 +33,8 @@ COMMANDS = {
     "cache": "show or prune the cache, or fill it for machines that have no network",
     "shell": "open a shell in a cell, with a revision built",
     "doctor": "check this machine's Docker, GPUs, disk and network",
+    "init": "write a starter matrix, project file and noxfile for your own project",
+    "completion": "print the tab completion for bash, zsh or fish",
 }
 
 
@@ -56,15 +59,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _report(InfraError(f"{error}.", "Check the disk's free space and permissions."))
 
 
-def _dispatch(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+def top_parser(with_arguments: bool = False) -> argparse.ArgumentParser:
+    """With the commands' arguments it is slow to make, since every command is imported."""
+    parser = _Parser(
         prog="stackbisect",
         description="Find the commit that broke a Horovod, NCCL and CUDA stack.",
     )
     parser.add_argument("--version", action="version", version=f"stackbisect {__version__}")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
+        command = commands.add_parser(name, help=summary)
+        if with_arguments:
+            _add_arguments(command, name)
+    return parser
+
+
+def _dispatch(arguments: list[str]) -> int:
+    parser = top_parser()
     if not arguments or arguments[0].startswith("-"):
         parser.parse_args(arguments or ["--help"])
     name = arguments[0]
@@ -89,16 +100,26 @@ def _run_command(name: str, arguments: list[str]) -> int:
 
 
 def parse_command(name: str, arguments: Sequence[str]) -> tuple[ModuleType, argparse.Namespace]:
-    from stackbisect.cli.delivery import add_json_flag
-
-    command = importlib.import_module(f"stackbisect.cli.{name}")
     parser = _CommandParser(f"stackbisect {name}", description=COMMANDS[name], allow_abbrev=False)
-    command.add_arguments(parser)
-    add_json_flag(parser, name)
+    command = _add_arguments(parser, name)
     return command, parser.parse_args(arguments)
 
 
-class _CommandParser(argparse.ArgumentParser):
+def _add_arguments(parser: argparse.ArgumentParser, name: str) -> ModuleType:
+    from stackbisect.cli.delivery import add_json_flag
+
+    command = importlib.import_module(f"stackbisect.cli.{name}")
+    command.add_arguments(parser)
+    add_json_flag(parser, name)
+    return command
+
+
+class _Parser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        return super().format_help() + examples_of(self.prog)
+
+
+class _CommandParser(_Parser):
     def error(self, message: str) -> NoReturn:
         """One message, where argparse would bury it under the whole usage."""
         raise UsageError(f"{message}.", f"`{self.prog} --help` lists the arguments.")
