@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-_IDENTITY = {
+IDENTITY = {
     f"GIT_{role}_{part}": value
     for role in ("AUTHOR", "COMMITTER")
     for part, value in (("NAME", "test"), ("EMAIL", "test@localhost"))
@@ -21,7 +21,7 @@ class Repo:
     def git(self, *arguments):
         settings = ["-c", "protocol.file.allow=always", "-c", "commit.gpgsign=false"]
         command = ["git", *settings, *map(str, arguments)]
-        env = os.environ | _IDENTITY
+        env = os.environ | IDENTITY
         return subprocess.check_output(command, cwd=self.path, env=env, text=True).strip()
 
     def commit(self, files=None, message=None, tag=None):
