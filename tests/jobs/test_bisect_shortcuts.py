@@ -43,7 +43,7 @@ def test_the_culprit_and_its_parent_are_confirmed_with_the_projects_own_flags(to
     assert first == (commits[0], "-O0")
     assert sorted(confirming) == sorted([(commits[10], "-O2"), (commits[11], "-O2")])
     assert len(plain_runs(ran, commits[11])) >= 2 and set(plain_runs(ran, commits[10])) == {"pass"}
-    assert len(ran.events("trial-ran")) <= 4 + 8 + 3
+    assert "(laid over another build)" in (ran.out / "index.html").read_text()
 
 
 def test_a_second_bisection_with_another_check_compiles_nothing(toy):
@@ -66,7 +66,7 @@ def test_a_misleading_shortcut_changes_no_answer(toy, changes, culprit):
     commits = history(toy, {at: {"src/value.h": text} for at, text in changes.items()})
     ran = bisect(toy, commits)
     assert ran.blamed == [commits[culprit]]
-    assert "going on without shortcuts" in ran.text
+    assert "so no trial on a shortcut counts" in ran.text
 
 
 def test_a_failure_that_only_quick_flags_have_is_not_reproduced(toy):

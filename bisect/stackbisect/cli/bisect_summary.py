@@ -107,5 +107,7 @@ def _notes(run: Bisection, conclusion: Conclusion) -> Iterator[str]:
         yield f"  {run.command} --any-failure"
     for fixup, labels in run.fixups.items():
         yield f"Changed before building: {fixup.name}, in {count(len(set(labels)), 'revision')}."
+    if run.shortcuts_dropped:
+        yield f"{run.shortcuts_dropped.reason}, so no trial on a shortcut counts."
     if run.chosen and run.chosen.also_differ:
         yield f"The ends also differ in {', '.join(run.chosen.also_differ)}."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from stackbisect.builds.builders import InPlaceBuilder
 from stackbisect.jobs.finding import Finding
-from stackbisect.record.bisection import trials_that_count
+from stackbisect.record.bisection import ShortcutsDropped, trials_that_count
 from stackbisect.record.events import BuildEnded, TrialRan
 from stackbisect.record.explanation import PartTried
 from stackbisect.search.evidence import find_target
@@ -31,7 +31,8 @@ class PartTrials:
     def __init__(self, finding: Finding, budget: Budget) -> None:
         self._finding, self._budget = finding, budget
         self._started = time.monotonic()
-        ran = trials_that_count(finding.run.journal, finding.run.journal.read(TrialRan))
+        journal = finding.run.journal
+        ran = trials_that_count(journal.read(TrialRan), bool(journal.read(ShortcutsDropped)))
         self.earlier = [it for it in ran if it.probe == finding.ends.probe.name]
         self._meant = [finding.trials.meaning(it) for it in self.earlier]
         failing_end = [it for it in self._meant if it.commit == finding.ends.failing.commit]

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from stackbisect.record.events import TrialRan
-from stackbisect.record.journal import Journal
 from stackbisect.search.model import Conclusion, Find
 from stackbisect.sources.forge import Forge
 from stackbisect.sources.repository import CommitInfo
@@ -79,8 +78,7 @@ class ReproducerWritten:
     files: tuple[str, ...]
 
 
-def trials_that_count(journal: Journal, trials: Sequence[TrialRan]) -> list[TrialRan]:
+def trials_that_count(trials: Sequence[TrialRan], shortcuts_dropped: bool) -> list[TrialRan]:
     """A trial on a shortcut gives way to those on the revision's plain build."""
-    dropped = bool(journal.read(ShortcutsDropped))
     plain = {trial.commit for trial in trials if trial.ran and not trial.shortcut}
-    return [it for it in trials if not (it.shortcut and (dropped or it.commit in plain))]
+    return [it for it in trials if not (it.shortcut and (shortcuts_dropped or it.commit in plain))]

@@ -13,6 +13,8 @@ from stackbisect.record.bisection import (
     BisectionPlanned,
     ProbeChosen,
     ReproducerWritten,
+    ShortcutsDropped,
+    trials_that_count,
 )
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.events import (
@@ -49,6 +51,7 @@ class Bisection:
     stopped: str
     explanation: Explanation | None = None
     reproducer: ReproducerWritten | None = None
+    shortcuts_dropped: ShortcutsDropped | None = None
 
     @property
     def outcome(self) -> Outcome:
@@ -146,7 +149,8 @@ class Bisection:
 
     @property
     def searched(self) -> list[TrialRan]:
-        return [it for it in self.trials if self.chosen and it.probe == self.chosen.probe]
+        trials = [it for it in self.trials if self.chosen and it.probe == self.chosen.probe]
+        return trials_that_count(trials, self.shortcuts_dropped is not None)
 
     @property
     def symptom(self) -> TrialRan | None:
@@ -213,4 +217,5 @@ def read_bisection(run: RunDirectory) -> Bisection:
         why_stopped(journal, finished=concluded is not None) or "",
         explanation,
         next(iter(journal.read(ReproducerWritten)), None),
+        next(iter(journal.read(ShortcutsDropped)), None),
     )

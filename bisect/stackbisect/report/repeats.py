@@ -26,5 +26,5 @@ def repeats_of(trials: Iterable[TrialRan]) -> list[Repeats]:
     tried: dict[object, dict[object, list[TrialRan]]] = defaultdict(lambda: defaultdict(list))
     for it in trials:
         what = (it.cell, it.commit, it.label, it.probe, it.device)
-        tried[what][it.observation.verdict, it.observation.signature].append(it)
+        tried[what][it.observation.verdict, it.observation.signature, it.shortcut].append(it)
     return [Repeats(tuple(alike)) for ways in tried.values() for alike in ways.values()]
