@@ -1,10 +1,12 @@
-"""The little of ELF that is needed: a host file's sections, and a cubin's kernel symbols.
+"""The little of ELF that is needed: a host file's sections and libraries, and a cubin's kernels.
 
 A large library holds thousands of cubins with hundreds of sections each. Unpacking their tables
-in bulk takes a fraction of the time that a general ELF library spends on them.
+in bulk takes a fraction of the time that a general ELF library spends on them, and such a library
+allocates whatever a damaged header claims.
 """
 
 import struct
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from stackbisect.binaries.region import BinaryError, Region
@@ -12,16 +14,18 @@ from stackbisect.binaries.region import BinaryError, Region
 MAGIC = b"\x7fELF"
 
 _BYTE_ORDERS = {1: "<", 2: ">"}
-# By class (32 or 64 bits): the fields in use of the file header, a section header and a symbol.
+# By class (32 or 64 bits): the fields in use of the file header, a section header, a symbol and a
+# dynamic tag.
 _LAYOUTS = {
-    1: ("16xHH12xI10xHHH", "II8xIII12x", "I8xBBH"),
-    2: ("16xHH20xQ10xHHH", "II16xQQI20x", "IBBH16x"),
+    1: ("16xHH12xI10xHHH", "II8xIII12x", "I8xBBH", "II"),
+    2: ("16xHH20xQ10xHHH", "II16xQQI20x", "IBBH16x", "QQ"),
 }
 _ET_REL = 1
 _EM_CUDA = 190
 _SHN_XINDEX = 0xFFFF
 _SHT_SYMTAB = 2
 _SHT_STRTAB = 3
+_SHT_DYNAMIC = 6
 _SHT_NOBITS = 8
 _STT_FUNC = 2
 _STO_CUDA_ENTRY = 0x10
@@ -37,32 +41,58 @@ class Elf:
     headers: list[tuple[int, ...]]
     names_index: int
     symbol_layout: struct.Struct
+    tag_layout: struct.Struct
 
     def sections(self, name: str) -> list[Region]:
         """The sections called `name`. A file of debugging symbols lists them without contents."""
         names = self._strings(self.names_index)
-        return [
+        found = [
             self.region.part(offset, size, f"section {name}")
             for name_offset, kind, offset, size, _ in self.headers
             if kind != _SHT_NOBITS and _string_at(names, name_offset) == name
         ]
+        if sum(section.size for section in found) > self.region.size:
+            raise BinaryError(f"the sections {name} overlap")
+        return found
+
+    def all_sections(self) -> Iterator[tuple[str, int, Region]]:
+        """Each one's name, its size once it is loaded, and what the file holds of it."""
+        names = self._strings(self.names_index)
+        for name_offset, kind, offset, size, _ in self.headers[1:]:
+            stored = (0, 0) if kind == _SHT_NOBITS else (offset, size)
+            yield _string_at(names, name_offset), size, self.region.part(*stored, "a section")
 
     def kernel_symbols(self) -> set[str]:
         """The kernels that a cubin defines, without device functions or mere references."""
-        found = set()
-        for _, kind, offset, size, link in self.headers:
-            if kind != _SHT_SYMTAB:
-                continue
-            if size % self.symbol_layout.size:
-                raise BinaryError("a symbol table ends inside a symbol")
-            names = self._strings(link)
-            table = self.region.part(offset, size, "a symbol table").read()
-            found |= {
-                _string_at(names, name_offset)
-                for name_offset, info, other, section in self.symbol_layout.iter_unpack(table)
-                if other & _STO_CUDA_ENTRY and info & 0xF == _STT_FUNC and section
-            }
-        return found
+        symbols, names = self._table(_SHT_SYMTAB, self.symbol_layout, "a symbol table")
+        return {
+            _string_at(names, name_offset)
+            for name_offset, info, other, section in symbols
+            if other & _STO_CUDA_ENTRY and info & 0xF == _STT_FUNC and section
+        }
+
+    def dynamic_strings(self, wanted: Container[int]) -> Iterator[tuple[int, str]]:
+        """The `wanted` tags of the dynamic section, each with the text that it points at."""
+        tags, texts = self._table(_SHT_DYNAMIC, self.tag_layout, "a dynamic section")
+        for tag, offset in tags:
+            if not tag:
+                return
+            if tag in wanted:
+                yield tag, _string_at(texts, offset)
+
+    def _table(
+        self, kind: int, row: struct.Struct, what: str
+    ) -> tuple[Iterator[tuple[int, ...]], bytes]:
+        """The rows and the strings of a kind of section of which ELF allows only one."""
+        found = [header for header in self.headers if header[1] == kind]
+        if not found:
+            return iter(()), b""
+        if len(found) > 1:
+            raise BinaryError(f"{what} is there twice")
+        _, _, offset, size, link = found[0]
+        if size % row.size:
+            raise BinaryError(f"{what} ends inside an entry")
+        return row.iter_unpack(self.region.part(offset, size, what).read()), self._strings(link)
 
     def _strings(self, index: int) -> bytes:
         if index >= len(self.headers) or self.headers[index][1] != _SHT_STRTAB:
@@ -75,7 +105,7 @@ def read_elf(region: Region) -> Elf:
     identity = region.part(0, 6, "the ELF header").read()
     if identity[:4] != MAGIC or identity[4] not in _LAYOUTS or identity[5] not in _BYTE_ORDERS:
         raise BinaryError("an ELF header is damaged")
-    header, section, symbol = (
+    header, section, symbol, tag = (
         struct.Struct(_BYTE_ORDERS[identity[5]] + layout) for layout in _LAYOUTS[identity[4]]
     )
     kind, machine, offset, stride, count, names_index = region.unpack(header, 0, "the ELF header")
@@ -93,6 +123,7 @@ def read_elf(region: Region) -> Elf:
         headers=list(section.iter_unpack(table.read())),
         names_index=large_index if names_index == _SHN_XINDEX else names_index,
         symbol_layout=symbol,
+        tag_layout=tag,
     )
 
 

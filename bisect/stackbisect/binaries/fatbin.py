@@ -3,6 +3,7 @@
 NVIDIA does not document it. The tests hold this reading against nvcc and cuobjdump.
 """
 
+import io
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ _HEADER = struct.Struct("<I2xHQ")
 # flags, uncompressed size. Longer headers go on with names and compiler options.
 _ENTRY = struct.Struct("<H2xIQI4xHHI8xQ8xQ")
 _LARGEST_PAYLOAD = (1 << 31) - 1  # What LZ4 can hold; a larger claim is damage.
+_LZ4_BEST_RATIO = 255
+_ZSTD_STEP = 1 << 20
 _PADDING_STEP = 4096
 
 
@@ -61,11 +64,16 @@ class Entry:
             raise BinaryError(f"the compressed code for {self.code.label} is damaged")
         return Region.of_bytes(data)
 
-    def _decompress(self) -> bytes:
+    def _decompress(self) -> bytes | None:
+        """A claimed size, the entry's or a frame's, is allocated only if the data could fill it."""
         if self.flags & Flag.ZSTD:
-            # A stream, so that the frame's own claim of its size decides no allocation.
+            unpacked = io.BytesIO()
             with zstandard.ZstdDecompressor().stream_reader(self.stored.read()) as stream:
-                return stream.read(self.uncompressed_size + 1)
+                while unpacked.tell() <= self.uncompressed_size and (it := stream.read(_ZSTD_STEP)):
+                    unpacked.write(it)
+            return unpacked.getvalue()
+        if self.uncompressed_size > _LZ4_BEST_RATIO * self.stored.size:
+            return None
         data: bytes = lz4.block.decompress(self.stored.read(), self.uncompressed_size)
         return data
 

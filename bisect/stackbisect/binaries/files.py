@@ -19,6 +19,7 @@ Visitor = Callable[[str, Region], None]
 
 _ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 _HEAD_SIZE = 64
+_LONGEST_QUOTE = 160
 _LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
 # zipfile lets each decompressor's own error through, and reports encryption as a RuntimeError.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
@@ -83,7 +84,7 @@ def _visit_wheel(path: Path, prefix: str, visit: Visitor) -> None:
     try:
         with zipfile.ZipFile(path) as wheel:
             for member in wheel.infolist():
-                with _blaming(member.filename), wheel.open(member) as packed:
+                with _blaming(_brief(member.filename)), wheel.open(member) as packed:
                     head = packed.read(_HEAD_SIZE)
                     if not _is_binary(member.filename, head):
                         continue
@@ -93,7 +94,8 @@ def _visit_wheel(path: Path, prefix: str, visit: Visitor) -> None:
                         shutil.copyfileobj(packed, unpacked)
                         visit(prefix + member.filename, Region.of_file(unpacked))
     except _ZIP_ERRORS as error:
-        raise BinaryError(f"the wheel is damaged ({error or 'it is cut short'})") from error
+        why = _brief(str(error)) or "it is cut short"
+        raise BinaryError(f"the wheel is damaged ({why})") from error
 
 
 def _is_binary(name: str, head: bytes) -> bool:
@@ -104,6 +106,12 @@ def _is_binary(name: str, head: bytes) -> bool:
     if _LIBRARY_NAME.search(name) and not is_text:
         raise BinaryError("it is named like a library, but is not an ELF file")
     return False
+
+
+def _brief(text: str) -> str:
+    """A damaged header can make a name of 64 kB of machine code, and zipfile quotes names."""
+    text = printable(text)
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 
 @contextmanager

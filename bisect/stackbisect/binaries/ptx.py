@@ -6,6 +6,7 @@ from stackbisect.binaries.region import BinaryError
 
 _ENTRY = re.compile(rb"\.entry\s+([\w$%]+)")
 _TARGET = re.compile(rb"\.target\s+(?:sm|compute)_\d")
+_LONGEST_LEAD = 1024  # Looking back without a limit is quadratic in a text with no line ends.
 
 
 def kernel_symbols(text: bytes) -> set[str]:
@@ -15,5 +16,5 @@ def kernel_symbols(text: bytes) -> set[str]:
 
 
 def _defines(text: bytes, position: int) -> bool:
-    before = text[text.rfind(b"\n", 0, position) + 1 : position]
+    before = text[max(position - _LONGEST_LEAD, 0) : position].rpartition(b"\n")[2]
     return set(before.split()) <= {b".visible", b".weak"}

@@ -13,6 +13,7 @@ from stackbisect.binaries import archive, elf
 from stackbisect.binaries.code import list_codes
 from stackbisect.binaries.coverage import group_kernels
 from stackbisect.binaries.inventory import read_inventory
+from stackbisect.binaries.linking import code_digest, linked_libraries
 from stackbisect.binaries.region import BinaryError
 from stackbisect.builds.commands import UNREAD, BuildCommand, Step, read_command
 from stackbisect.record.explanation import BuildsCompared, FlagChange, KernelChange, LibraryChange
@@ -75,8 +76,6 @@ def _walk(root: Path) -> Iterator[str]:
 
 
 def _differs(name: str, before: Built, after: Built) -> bool:
-    from stackbisect.binaries.linking import code_digest  # pyelftools is slow to import.
-
     if _digest(name, before) == _digest(name, after):
         return False
     if all(_head(side.files / name).startswith(elf.MAGIC) for side in (before, after)):
@@ -111,8 +110,6 @@ def _is_binary(path: Path) -> bool:
 def _library_changes(
     binaries: Sequence[str], before: Built, after: Built, notes: list[str]
 ) -> Iterator[LibraryChange]:
-    from stackbisect.binaries.linking import linked_libraries
-
     for name in binaries:
         if not all(_head(side.files / name).startswith(elf.MAGIC) for side in (before, after)):
             continue
