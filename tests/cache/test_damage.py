@@ -22,14 +22,17 @@ from stackbisect.cache import (
     listing,
     using_cache,
 )
+from stackbisect.config.cell import Cell
 from stackbisect.errors import InfraError
 from stackbisect.probes.export import suite_file, suite_source
 from stackbisect.runtimes import installers
-from stackbisect.runtimes.lock import CondaPackage
+from stackbisect.runtimes.conda import CondaRuntime
+from stackbisect.runtimes.lock import CondaPackage, Lock
 from tests.cache.test_eviction import other_run
 from tests.cache.toy import Toy
 from tests.in_process import stackbisect
 from tests.packages import package_index
+from tests.quiet import Quiet
 from tests.web import serving
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -257,3 +260,18 @@ def test_a_damaged_download_is_fetched_again_and_a_whole_one_is_not(tmp_path, mo
             assert (downloads(), len(channel.requested)) == (whole, 2)
             stackbisect("cache", "prune", "--all")
             assert (downloads(), install()) == ([], ["the program", "ok = True"])
+
+
+def test_a_layer_that_is_damaged_with_its_download_is_installed_again(tmp_path, monkeypatch):
+    lock = Lock("conda", {"toolchain": (_conda_package(tmp_path / "channel"),)})
+
+    def prepared():
+        with using_cache(print):
+            CondaRuntime().prepare(Cell("cell"), Quiet(), tmp_path / "log", lock)
+        [tool] = cache_directory("stacks").glob("*/toolchain/bin/tool")
+        return tool
+
+    with serving(tmp_path / "channel") as channel:
+        monkeypatch.setenv("STACKBISECT_CONDA_CHANNEL", channel.url)
+        alter(prepared())
+        assert prepared().read_text() == "the program"

@@ -158,6 +158,7 @@ def test_a_download_counts_once_and_goes_after_the_last_layer_that_links_to_it()
 
 def test_reports_locks_and_strange_files_are_never_removed(empty_cache):
     kept = ["runs/a/journal.jsonl", "locks/a.json", "mine/notes", "ccache/ccache.conf"]
+    kept += ["builds/mine/a.o", "work/2024/thesis.tex"]
     result = "ccache/0/1/4843a6a2519ea8f47a763b2d2cb271387a3895R"
     for name in [*kept, result]:
         (empty_cache / name).parent.mkdir(parents=True, exist_ok=True)
@@ -170,7 +171,7 @@ def test_reports_locks_and_strange_files_are_never_removed(empty_cache):
 
 def test_the_cache_is_trimmed_as_it_grows_and_measured_only_near_its_limit(monkeypatch):
     surveys = []
-    monkeypatch.setattr(trimming, "survey", lambda: surveys.append(1) or survey())
+    monkeypatch.setattr(trimming, "survey", lambda since: surveys.append(1) or survey(since))
     monkeypatch.setenv("STACKBISECT_CACHE_LIMIT", "20M")
     made_earlier(*"abcdefgh")
     assert (len(surveys), len(present())) == (1, 8)  # The first use of a cache measures it.
@@ -187,6 +188,17 @@ def test_a_run_that_needs_more_than_the_limit_keeps_it_and_is_warned(tmp_path):
     ran = stackbisect(*toy.bisect(), out=tmp_path / "out", env={"STACKBISECT_CACHE_LIMIT": "2M"})
     assert (ran.blamed, len(present())) == ([toy.culprit], ran.result["builds"])
     assert ran.text.count("raise STACKBISECT_CACHE_LIMIT") == 1
+
+
+def test_trimming_spares_what_ccache_has_used_during_the_run(monkeypatch):
+    monkeypatch.setenv("STACKBISECT_CACHE_LIMIT", "1M")
+    (folder := cache_directory("ccache") / "0/1").mkdir(parents=True)
+    with using_cache(print):
+        for name, age in (("a" * 30, 3600), ("b" * 30, -1)):
+            (folder / name).write_text("result")
+            os.utime(folder / name, (time.time() - age,) * 2)
+        make("large", 2 * MB)
+    assert [it.name for it in folder.iterdir()] == ["b" * 30]
 
 
 @pytest.mark.parametrize("setting", ["STACKBISECT_OFFLINE=1", "STACKBISECT_CACHE_LIMIT=none"])

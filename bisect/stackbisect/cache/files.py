@@ -16,8 +16,6 @@ from filelock import FileLock, Timeout
 from stackbisect.errors import UsageError
 from stackbisect.process import raise_if_cancelled
 
-MARKER_SUFFIX = ".complete"
-
 
 def cache_root() -> Path:
     """It may not exist yet."""
@@ -72,7 +70,7 @@ def locked_if_free(path: Path) -> Iterator[bool]:
 
 def marker_of(entry: Path) -> Path:
     """It holds the listing of a whole entry, and its time is that of the entry's last use."""
-    return entry.with_name(f"{entry.name}{MARKER_SUFFIX}")
+    return entry.with_name(f"{entry.name}.complete")
 
 
 def short_name(entry: Path) -> str:

@@ -1,5 +1,6 @@
 """Measures the cache: what can be removed, when it was last used, and what that would free."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -71,20 +72,21 @@ class Survey:
         return sizes
 
 
-def survey() -> Survey:
-    """Looks at every file, so it takes about as long as `du`."""
+def survey(compiling_since: float = math.inf) -> Survey:
+    """Looks at every file, so it takes about as long as `du`. What ccache has used since that
+    time counts as in use."""
     root, linked = cache_root(), dict[int, int]()
     for_jobs = holds.held_for_jobs()
     items = [
         _entry(kind, path, linked, for_jobs)
         for directory, kind in ENTRY_KINDS.items()
-        for path in _directories(root, f"{directory}/*")
+        for path in filter(_is_ours, _directories(root, f"{directory}/*"))
     ]
-    for path in _directories(root, "work/*"):
+    for path in filter(_is_ours, _directories(root, "work/[0-9]*")):
         with taken(path, Shape.WORK) as left:
             if left:
                 items.append(Item(SCRATCH, Shape.WORK, path, 0, *_measured(path, linked)))
-    items += [*_downloads(root, items, linked), *_ccache_results(root / "ccache")]
+    items += [*_downloads(root, items, linked), *_ccache_results(root / "ccache", compiling_since)]
     # At equal times, a download goes after the layers that link to it.
     return Survey(tuple(sorted(items, key=lambda it: (it.used, it.shape.value))), linked)
 
@@ -141,12 +143,14 @@ def _downloads(root: Path, entries: list[Item], linked: dict[int, int]) -> Itera
             yield replace(item, used=max(used, path.stat().st_mtime), in_use=in_use or not idle)
 
 
-def _ccache_results(directory: Path) -> Iterator[Item]:
+def _ccache_results(directory: Path, in_use_since: float) -> Iterator[Item]:
     """ccache touches a result at each hit, and takes one that has gone for a miss."""
     for name, status in files_in(directory):
         if _CCACHE_RESULT.fullmatch(name) and ".tmp" not in name:
-            size = status.st_blocks * _BLOCK
-            yield Item(CCACHE, Shape.FILE, directory / name, status.st_mtime, size)
+            used, size = status.st_mtime, status.st_blocks * _BLOCK
+            yield Item(
+                CCACHE, Shape.FILE, directory / name, used, size, in_use=used >= in_use_since
+            )
 
 
 def _measured(directory: Path, linked: dict[int, int]) -> tuple[int, frozenset[int]]:
@@ -158,6 +162,11 @@ def _measured(directory: Path, linked: dict[int, int]) -> tuple[int, frozenset[i
         else:
             size += status.st_blocks * _BLOCK
     return size, frozenset(inodes)
+
+
+def _is_ours(directory: Path) -> bool:
+    """The cache may have been put in a directory that had a `builds/` or a `work/` already."""
+    return marker_of(directory).exists() or Path(f"{directory}.lock").exists()
 
 
 def _directories(root: Path, pattern: str) -> list[Path]:

@@ -4,7 +4,9 @@ Measuring is slow, so runs keep a tally of what they add, and the cache is measu
 nears the limit. It is then cut well below, so that the next time is far off.
 """
 
+import math
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -20,9 +22,9 @@ _GROWTH_TO_TRY_AGAIN = 0.1
 _TALLIED_PER_BYTE = 2  # A layer's downloads take as much again, where files cannot be linked.
 
 
-def prune(target: int, dry_run: bool = False) -> Eviction:
+def prune(target: int, dry_run: bool = False, compiling_since: float = math.inf) -> Eviction:
     tallied = _tally() or 0
-    done = evict(survey(), target, dry_run)
+    done = evict(survey(compiling_since), target, dry_run)
     if not dry_run:
         # ccache keeps to its own share. What other runs added meanwhile stays in the tally.
         _add_to_tally(done.size - done.after[CCACHE] - tallied, measured=True)
@@ -34,6 +36,7 @@ class Trimmer:
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say
+        self._began = time.time()
         self._added = 0  # Since this command last trimmed.
         self._has_trimmed = self._has_warned = False
         self._trimming = threading.Lock()
@@ -62,7 +65,7 @@ class Trimmer:
 
     def _trim(self, limit: int) -> None:
         self._added, self._has_trimmed = 0, True
-        done = prune(int(limit * _TRIMMED_TO))
+        done = prune(int(limit * _TRIMMED_TO), compiling_since=self._began)
         if any(item.used for item in done.removed):
             self._say(f"cache: freed {size_of(done.freed)}, to keep within {size_of(limit)}")
         if done.size > limit and not self._has_warned:
