@@ -1,15 +1,75 @@
-"""Unpacks a tar archive from another machine, which can write nowhere but in its own folder."""
+"""Archives from elsewhere: how large they may be, and that they write only in their own folder."""
 
 import os
 import shutil
 import tarfile
+import zipfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 
 class BadArchiveError(Exception):
     pass
+
+
+class ArchiveTooLargeError(BadArchiveError):
+    pass
+
+
+@dataclass(frozen=True)
+class Limits:
+    gigabytes: int
+    members: int
+
+
+PACKAGES = Limits(gigabytes=20, members=200_000)  # Source archives and wheels.
+BUILDS = Limits(gigabytes=200, members=2_000_000)  # And images.
+
+
+@dataclass
+class Allowance:
+    """Counts each member from its header, so before any of it is unpacked."""
+
+    limits: Limits
+    size: int = 0
+    members: int = 0
+
+    def take(self, size: int) -> None:
+        self.size += max(size, 0)
+        self.members += 1
+        if self.size > self.limits.gigabytes * 10**9:
+            raise ArchiveTooLargeError(f"it unpacks to over {self.limits.gigabytes} GB, the limit")
+        if self.members > self.limits.members:
+            raise ArchiveTooLargeError(f"it has over {self.limits.members:,} members, the limit")
+
+
+def check_wheel(wheel: Path | IO[bytes]) -> None:
+    """Reads only its list of members."""
+    try:
+        with zipfile.ZipFile(wheel) as zipped:
+            check_size(zipped)
+            for name in zipped.namelist():
+                _inside(Path(), name)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise BadArchiveError(f"it is not a whole zip archive ({error})") from error
+
+
+def why_too_large(wheel: Path) -> str | None:
+    """For a reader that reports other faults itself."""
+    try:
+        if wheel.is_file():
+            check_wheel(wheel)
+    except (BadArchiveError, OSError) as error:
+        return str(error) if isinstance(error, ArchiveTooLargeError) else None
+    return None
+
+
+def check_size(zipped: zipfile.ZipFile) -> None:
+    allowance = Allowance(PACKAGES)
+    for member in zipped.infolist():
+        allowance.take(member.file_size)
 
 
 def unpack(archive: IO[bytes], destination: Path) -> None:
@@ -26,12 +86,14 @@ def unpack(archive: IO[bytes], destination: Path) -> None:
             path.symlink_to(target)
     except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
         raise BadArchiveError(f"it has two members at {Path(error.filename).name}") from error
-    except (tarfile.TarError, EOFError, ValueError) as error:
+    except (tarfile.TarError, EOFError, ValueError, OverflowError) as error:
         raise BadArchiveError(f"it is not a whole tar archive ({error})") from error
 
 
 def _write_all_but_links(tar: tarfile.TarFile, destination: Path) -> Iterator[tuple[Path, str]]:
+    allowance = Allowance(BUILDS)
     for member in tar:
+        allowance.take(member.size)
         path = _inside(destination, member.name)
         path.parent.mkdir(parents=True, exist_ok=True)
         if member.issym():

@@ -10,6 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from stackbisect.archives import why_too_large
 from stackbisect.binaries.code import list_codes
 from stackbisect.binaries.coverage import KernelGroup, group_kernels
 from stackbisect.binaries.inventory import Inventory, read_inventory
@@ -118,6 +119,8 @@ def _check_driver(driver: str | None, gpus: Sequence[Gpu]) -> None:
 def _read(file: str) -> Inventory:
     if not file:  # Path("") is the current directory.
         raise UsageError("FILE is empty.", _WHAT_TO_GIVE)
+    if file.endswith(".whl") and (reason := why_too_large(Path(file))):
+        raise UsageError(f"{on_one_line(file)} is refused: {reason}.", _WHAT_TO_GIVE)
     try:
         return read_inventory(Path(file))
     except BinaryError as error:

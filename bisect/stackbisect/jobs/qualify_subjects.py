@@ -8,6 +8,7 @@ from pathlib import Path
 
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
+from stackbisect.archives import BadArchiveError, check_wheel
 from stackbisect.errors import UsageError
 from stackbisect.jobs.setup import Setup
 from stackbisect.qualification.events import Kind, Subject
@@ -68,6 +69,10 @@ def _wheel(path: Path, setup: Setup) -> Subject:
         raise UsageError(f"{path} cannot be read: {error.strerror}.", "Check the path.") from error
     if not zipfile.is_zipfile(io.BytesIO(content)):
         raise UsageError(f"{path} is not a whole zip archive.", "Build or download it again.")
+    try:
+        check_wheel(io.BytesIO(content))
+    except BadArchiveError as error:
+        raise UsageError(f"{path} is refused: {error}.", "Build or download it again.") from error
     if setup.project.pypi and package != canonicalize_name(setup.project.pypi):
         cause = f"{path.name} is a wheel of {package}, and the project is {setup.project.name}."
         raise UsageError(cause, "Name its project with --project.")
