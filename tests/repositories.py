@@ -10,6 +10,11 @@ IDENTITY = {
 }
 
 
+def snapshot(directory):
+    """Every file's content, with those of `.git`."""
+    return {file: file.read_bytes() for file in directory.rglob("*") if file.is_file()}
+
+
 class Repo:
     def __init__(self, path):
         self.path = path

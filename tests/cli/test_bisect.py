@@ -1,5 +1,4 @@
 import gzip
-import hashlib
 import signal
 import subprocess
 import time
@@ -9,7 +8,7 @@ import psutil
 import pytest
 
 from tests.commands import STACKBISECT, Ran, stackbisect
-from tests.repositories import Repo
+from tests.repositories import Repo, snapshot
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 CHECK = ["--run", "test ! -e bug", "--no-explain"]
@@ -72,11 +71,6 @@ def test_a_command_that_is_not_there_is_no_verdict_on_the_code(repo):
     ran = stackbisect("bisect", *ENDS, "--run", "./untracked.sh", cwd=repo.path)
     assert ran.code == 2
     assert "only committed files" in ran.text
-
-
-def snapshot(directory):
-    files = [file for file in directory.rglob("*") if file.is_file()]
-    return {file: hashlib.sha256(file.read_bytes()).digest() for file in files}
 
 
 def test_the_users_checkout_is_untouched_even_from_inside_a_hook(repo):

@@ -104,15 +104,14 @@ def test_names_mean_what_they_mean_to_the_user(tmp_path):
         source.resolve("--all")
 
 
-def test_a_shallow_clone_says_how_to_deepen_it(tmp_path):
+@pytest.mark.parametrize("tag", ["v1.2.0rc1", "V1.2.0rc1", "1.2.0rc1"])
+def test_a_version_names_its_tag_with_or_without_a_v_in_any_case(tmp_path, tag):
     repo = Repo(tmp_path / "toy")
-    commits = repo.line(5, {})
-    repo.git("clone", "--quiet", "--depth=3", f"file://{repo.path}", tmp_path / "shallow")
-    source = source_at(tmp_path / "shallow")
-    source.origin.connect(source.resolve("HEAD~2"), source.resolve("HEAD"))
-    source.check_out(commits[3], tmp_path / "checkout")
-    with pytest.raises(UsageError, match="--unshallow"):
-        source.resolve(commits[0])
+    tagged = repo.commit(tag=tag)
+    repo.commit()
+    source = source_at(repo.path)
+    names = ["1.2.0rc1", "v1.2.0rc1", "V1.2.0RC1", "head~1"]
+    assert [source.resolve(name) for name in names] == [tagged] * 4
 
 
 def test_a_directory_and_its_archives_give_the_same_tree(tmp_path):

@@ -165,5 +165,5 @@ def _matrix_cell(args: argparse.Namespace, project: Project) -> Cell | None:
 
 def _patches(args: argparse.Namespace, setup: Setup) -> tuple[Patch, ...]:
     source = setup.source
-    picks = [picked(source.mirror, source.resolve(name)) for name in args.pick]
+    picks = [picked(source.mirror, source.resolve_change(name)) for name in args.pick]
     return (*picks, *(read_patch(source.mirror, file) for file in args.patch))

@@ -122,7 +122,10 @@ class _Parser(argparse.ArgumentParser):
 class _CommandParser(_Parser):
     def error(self, message: str) -> NoReturn:
         """One message, where argparse would bury it under the whole usage."""
-        raise UsageError(f"{message}.", f"`{self.prog} --help` lists the arguments.")
+        remedy = f"`{self.prog} --help` lists the arguments."
+        if any(it.startswith("-") and it[1:2] not in ("", "-") for it in sys.argv[2:]):
+            remedy += " A revision or path that starts with a dash goes after `--`."
+        raise UsageError(f"{message}.", remedy)
 
 
 def _report(error: StackbisectError) -> int:

@@ -25,6 +25,7 @@ from stackbisect.record.shards import hosts_by_cell, read_sharding
 from stackbisect.runtimes.lock import Lock
 
 _JOURNAL = "journal.jsonl"
+_FIRST_WORDS = b'{"event": "run-started"'
 _LOCK = "lock.json"
 _ATTEMPTS = "attempts"
 Event = TypeVar("Event")
@@ -92,8 +93,16 @@ def check_usable(path: Path) -> None:
     """Refuse a path that holds anything but an earlier run."""
     if path.exists() and not path.is_dir():
         raise UsageError(f"{path} is a file.", "Give --out a new or empty directory.")
-    if path.is_dir() and any(path.iterdir()) and not holds_run(path):
+    if path.is_dir() and any(path.iterdir()) and not _has_our_journal(path):
         raise UsageError(f"{path} holds other files.", "Give --out a new or empty directory.")
+
+
+def _has_our_journal(path: Path) -> bool:
+    """Other programs use that name too. Ours may have been cut short anywhere."""
+    if not holds_run(path):
+        return False
+    with (path / _JOURNAL).open("rb") as journal:
+        return _FIRST_WORDS.startswith(journal.read(len(_FIRST_WORDS)))
 
 
 @contextmanager

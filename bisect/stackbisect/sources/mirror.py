@@ -14,6 +14,7 @@ from stackbisect.sources.repository import GIT_SETTINGS, GIT_VARIABLES, Reposito
 
 ALL_TAGS = "+refs/tags/*:refs/tags/*"
 ALL_BRANCHES = "+refs/heads/*:refs/heads/*"
+_WHOLE_HISTORY = "--depth=2147483647"  # Unlike --unshallow, it is no error the second time.
 _REACH_SECONDS = 8
 _FETCH_SECONDS = 3600
 _OBJECTS = re.compile(r"^objects/(\w\w/[0-9a-f]+|pack/pack-\w+\.(pack|idx))$")
@@ -36,9 +37,16 @@ def reach(url: str) -> Completed:
     return _transfer(cache_directory("mirrors"), ["ls-remote", "--", url, "HEAD"], _REACH_SECONDS)
 
 
-def fetch(mirror: Repository, location: str, refspecs: Sequence[str]) -> Completed:
+def fetch(
+    mirror: Repository,
+    location: str,
+    refspecs: Sequence[str],
+    prune: bool = True,
+    deepen: bool = False,
+) -> Completed:
     _require_reachable(location)
-    options = ["--quiet", "--prune", "--no-tags", "--update-shallow", "--recurse-submodules=no"]
+    options = ["--quiet", "--no-tags", "--update-shallow", "--recurse-submodules=no"]
+    options += ["--prune" if prune else "--no-prune", *([_WHOLE_HISTORY] if deepen else [])]
     with locked(mirror.path):
         return _transfer(
             mirror.path, ["fetch", *options, "--", location, *refspecs], _FETCH_SECONDS
@@ -48,6 +56,12 @@ def fetch(mirror: Repository, location: str, refspecs: Sequence[str]) -> Complet
 def pinned(commit: str) -> str:
     """The refspec that fetches one commit and keeps it."""
     return f"+{commit}:refs/pinned/{commit}"
+
+
+def cut_commits(git_directory: Path) -> list[str]:
+    """The commits whose parents a shallow repository lacks."""
+    shallow = git_directory / "shallow"
+    return shallow.read_text().split() if shallow.exists() else []
 
 
 def is_out_of_reach(location: str) -> bool:

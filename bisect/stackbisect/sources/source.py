@@ -13,6 +13,7 @@ from stackbisect.errors import StackbisectError, UsageError
 from stackbisect.progress import Progress
 from stackbisect.sources.checkout import check_out
 from stackbisect.sources.git_origins import LocalOrigin, RemoteOrigin
+from stackbisect.sources.mirror import cut_commits
 from stackbisect.sources.origin import Origin
 from stackbisect.sources.releases import ReleaseOrigin
 from stackbisect.sources.repository import Repository
@@ -52,6 +53,13 @@ class Source:
                 remedy = "Name a later revision; a shallow clone needs `git fetch --unshallow`."
                 raise UsageError(cause, remedy) from None
         return self.origin.resolve(name)
+
+    def resolve_change(self, name: str) -> str:
+        """With its parent: at a shallow clone's cut, a commit would seem to add every file."""
+        commit = self.resolve(name)
+        if commit in cut_commits(self.mirror.path):
+            self.resolve(f"{name}^")
+        return commit
 
     def label(self, commit: str) -> str:
         return self.labels.get(commit) or self.mirror.label(commit)
@@ -113,7 +121,7 @@ def _choose_origin(
 
 def _git_origin(location: str, progress: Progress) -> Origin:
     if location.startswith("file://"):
-        return LocalOrigin(Path(unquote(location.removeprefix("file://"))))
+        return LocalOrigin(Path(unquote(location.removeprefix("file://"))), progress)
     if is_url(location):
         return RemoteOrigin(location, progress)
-    return LocalOrigin(Path(location).expanduser())
+    return LocalOrigin(Path(location).expanduser(), progress)
