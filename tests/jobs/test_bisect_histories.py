@@ -95,6 +95,10 @@ CASES = {
     "a run leaves files that the next would trip over": Case(
         {0: {"banner": "mkdir build && test -s make && : > make"}, 25: FAILS}
     ),
+    "a run spoils what the build made": Case(
+        {0: {"make": "echo made > made", "banner": "test -s made && : > made"}, 25: FAILS},
+        flags=["--build", "sh make"],
+    ),
     "--find fix": Case({0: FAILS, 25: PASSES}, flags=["--find", "fix"]),
     "--jobs 4": Case({12: OTHER, 19: MENDED, 25: FAILS}, flags=["--jobs", "4"]),
     "--path": Case({25: FAILS}, flags=["--path", "check"]),

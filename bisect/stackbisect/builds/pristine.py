@@ -1,6 +1,8 @@
 """Gives each run in a checkout the files that the build left, whatever earlier runs did there."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from stackbisect.cache import remove_tree
@@ -11,17 +13,21 @@ _COPY_SECONDS = 1800
 
 
 class Pristine:
-    """Builds remember their paths, so runs stay in `directory` and the copy is the spare."""
+    """Builds remember their paths, so runs stay in `directory` and the copy is the spare.
 
-    def __init__(self, directory: Path) -> None:
+    Files that cost no build need no spare: `remake` makes them again.
+    """
+
+    def __init__(self, directory: Path, remake: Callable[[], object] | None = None) -> None:
+        if remake is None:
+            _copy(directory, _spare_of(directory))
         self._directory = directory
-        self._spare = _spare_of(directory)
-        _copy(directory, self._spare)
+        self._remake = remake or partial(_copy, _spare_of(directory), directory)
         self._listing = _list(directory)
 
     def restore(self) -> None:
         if _list(self._directory) != self._listing:
-            _copy(self._spare, self._directory)
+            self._remake()
             self._listing = _list(self._directory)
 
 

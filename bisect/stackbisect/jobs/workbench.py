@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from stackbisect.builds.builders import Build, InPlaceBuilder
@@ -244,13 +244,16 @@ class Workbench:
         if commit in self._pristine:
             self._pristine[commit].restore()
             return checkout
+        remake = None
         if not isinstance(self.builder, InPlaceBuilder):
             remove_tree(checkout)
             self._setup.source.check_out(commit, checkout)
             apply_changes(checkout, self.builder.compiler.recipe.fixups, self._setup.patches)
             # Python imports from the current directory first, and must find the built package.
             shutil.copytree(build.directory, checkout, dirs_exist_ok=True)
-        self._pristine[commit] = Pristine(checkout)
+        elif not self.builder.compiler.recipe.command:
+            remake = partial(self.builder.build, commit, self._builds[commit][1], lambda _: None)
+        self._pristine[commit] = Pristine(checkout, remake)
         return checkout
 
 
