@@ -158,4 +158,4 @@ def test_a_slurm_job_runs_in_the_container_or_is_infra(node, slim_cell, slurm, t
 
 def test_the_shared_tmp_does_not_bring_dockers_socket(environment, task, docker_daemon):
     socket = docker_daemon.host.removeprefix("unix://")
-    assert environment.run(task(f"test ! -S {socket}")).ok
+    assert environment.run(task(f"test -c {socket}")).ok

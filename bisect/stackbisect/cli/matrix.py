@@ -91,7 +91,7 @@ def _naming_the_default(args: argparse.Namespace, project: Project) -> Iterator[
             raise
         hint = (
             f"With no --project, the project is {project.name}, also with --repo or --run. "
-            "For a repository of your own, give --project FILE (see docs/projects.md)."
+            "For a repository of your own, give --project FILE, which `stackbisect init` writes."
         )
         raise UsageError(error.cause, f"{error.remedy} {hint}") from error
 
