@@ -67,7 +67,7 @@ class DockerDaemon:
 
 @pytest.fixture(scope="session")
 def docker_daemon() -> Iterator[DockerDaemon]:
-    with _daemon_address() as host:
+    with daemon_address() as host:
         daemon = DockerDaemon(host, docker.DockerClient(host, timeout=600))
         if not daemon.client.images.list(BASE_IMAGE):
             _make_base_image(daemon)
@@ -111,7 +111,7 @@ def remote_daemon(
 
 
 @contextmanager
-def _daemon_address() -> Iterator[str]:
+def daemon_address() -> Iterator[str]:
     if host := os.environ.get("STACKBISECT_TEST_DOCKER_HOST"):
         if not _answers(host):
             pytest.fail(f"STACKBISECT_TEST_DOCKER_HOST is {host}, where no daemon answers")
