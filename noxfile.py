@@ -66,7 +66,8 @@ def tests(session: nox.Session) -> None:
     install(session, "test")
     # The tests start stackbisect a thousand times, and it must not be compiled for each.
     env = {"PYTHONDONTWRITEBYTECODE": None}
-    session.run("pytest", "--numprocesses=2", "--dist=loadgroup", *session.posargs, env=env)
+    # Three keep two cores busy, since many tests wait for a daemon or a deadline.
+    session.run("pytest", "--numprocesses=3", "--dist=loadgroup", *session.posargs, env=env)
 
 
 @nox.session

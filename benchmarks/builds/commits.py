@@ -1,6 +1,6 @@
 """Bisects 128 commits of real Horovod, beside `git bisect run` with `pip install .`.
 
-python benchmarks/builds/commits.py [--seed 0] [--peers pip ccache clean]
+python -m benchmarks.builds.commits [--seed 0] [--peers pip ccache clean]
 """
 
 import argparse
@@ -13,9 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench import PIP_INSTALL, Bench, print_table
-from history import History
-
+from benchmarks.builds.bench import PIP_INSTALL, Bench, print_table
+from benchmarks.builds.history import History
 from stackbisect import __version__
 from stackbisect.jobs.setup import Setup
 from stackbisect.jobs.workbench import open_workbench

@@ -1,6 +1,6 @@
 """Bisects Horovod 0.23.0 to 0.24.1 with CUDA, beside `pip install` of its releases with ccache.
 
-python benchmarks/builds/releases.py
+python -m benchmarks.builds.releases
 """
 
 import subprocess
@@ -9,8 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench import PIP_INSTALL, Bench, print_table
-
+from benchmarks.builds.bench import PIP_INSTALL, Bench, print_table
 from stackbisect.builds.fixups import apply_changes
 from stackbisect.cache import remove_tree
 

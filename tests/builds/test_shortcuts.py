@@ -158,3 +158,12 @@ def test_only_the_projects_own_flags_can_fail_a_build(toy):
     built = build(toy)
     assert (built.failure, built.shortcut, native(built)) == (None, None, 0)
     assert [flags for _, flags in toy.compiled()] == ["--no-such-flag", "-O2"]
+
+
+def test_nothing_is_laid_over_a_damaged_build(toy):
+    file = build(toy).directory / "toy/__init__.py"
+    before = file.stat()
+    file.write_text("VERSION = ?\n")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    toy.repo.commit({"toy/value.py": "VALUE = 7\n"})
+    assert python(build(toy)) == 7

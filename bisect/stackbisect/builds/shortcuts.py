@@ -13,7 +13,14 @@ from stackbisect.builds import overlay
 from stackbisect.builds.builders import Build, CachedBuilder, OnPercent
 from stackbisect.builds.entries import OUTPUT, read_made, write_made
 from stackbisect.builds.inputs import Inputs
-from stackbisect.cache import cache_directory, content_key, fill_once, is_complete, write_atomically
+from stackbisect.cache import (
+    cache_directory,
+    content_key,
+    damage_to,
+    fill_once,
+    is_complete,
+    write_atomically,
+)
 from stackbisect.observation import Verdict
 from stackbisect.sources.source import Source
 
@@ -92,7 +99,7 @@ class ShortcutBuilder:
         assert self._inputs
         builds, mirror = cache_directory("builds"), self.source.mirror
         below = builds / base.entry
-        if not (is_complete(below) and mirror.find_commit(base.commit)):
+        if not is_complete(below) or damage_to(below) or not mirror.find_commit(base.commit):
             return None
         changes = self._inputs.changes_to_copy(base.commit, commit, self._plain.lacking(commit))
         if changes is None or not overlay.fits(changes, below / OUTPUT, mirror):
