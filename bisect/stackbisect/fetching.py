@@ -57,6 +57,8 @@ def _get(url: str, accept: str, sha256: str | None) -> requests.Response:
 def _why(error: requests.RequestException) -> str:
     if isinstance(error, requests.exceptions.SSLError):
         return "its certificate is not trusted"
+    if isinstance(error, requests.exceptions.ChunkedEncodingError):
+        return "the download was cut short"
     if isinstance(error, requests.ConnectionError | requests.Timeout):
         return "the host does not answer"
     return str(error)

@@ -10,6 +10,7 @@ from stackbisect.cache.entries import Growing
 from stackbisect.config.project import is_url
 from stackbisect.process import Command, Completed, run
 from stackbisect.redaction import redact
+from stackbisect.sources.refetching import again_if_it_helps
 from stackbisect.sources.repository import GIT_SETTINGS, GIT_VARIABLES, Repository
 
 ALL_TAGS = "+refs/tags/*:refs/tags/*"
@@ -48,9 +49,8 @@ def fetch(
     options = ["--quiet", "--no-tags", "--update-shallow", "--recurse-submodules=no"]
     options += ["--prune" if prune else "--no-prune", *([_WHOLE_HISTORY] if deepen else [])]
     with locked(mirror.path):
-        return _transfer(
-            mirror.path, ["fetch", *options, "--", location, *refspecs], _FETCH_SECONDS
-        )
+        argv = ["fetch", *options, "--", location, *refspecs]
+        return again_if_it_helps(mirror.path, lambda: _transfer(mirror.path, argv, _FETCH_SECONDS))
 
 
 def pinned(commit: str) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from stackbisect.errors import InfraError
+from stackbisect.leftovers import mark_of
 from stackbisect.redaction import redact
 
 # The user's hooks and line-ending habits must not change what is built.
@@ -130,7 +131,7 @@ class Repository:
         status, output, errors = execute(
             ["git", *GIT_SETTINGS, *arguments],
             istream=stdin,
-            env=GIT_VARIABLES | variables,
+            env=GIT_VARIABLES | mark_of(os.getpid()) | variables,
             with_extended_output=True,
             with_exceptions=False,
             strip_newline_in_stdout=False,
