@@ -7,12 +7,13 @@ yourself and name it in STACKBISECT_TEST_DOCKER_HOST.
 import io
 import os
 import shutil
+import signal
 import subprocess
 import tarfile
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from shlex import quote
@@ -108,6 +109,35 @@ def remote_daemon(
             daemon = DockerDaemon(host, docker.DockerClient(host, timeout=600))
             yield daemon
             daemon.client.close()
+
+
+class OwnDaemon:
+    """One that a test may stop. It has no image."""
+
+    def __init__(self, root: Path, running: ExitStack) -> None:
+        self._root, self._running = root, running
+        self.start()
+
+    def start(self) -> None:
+        self.host = self._running.enter_context(_private_daemon(self._root))
+
+    def restart(self, after_a_crash: bool = False) -> None:
+        if after_a_crash:
+            # With its own containerd, whose zombie the next daemon would wait for.
+            for file in (self._root / "pid", *self._root.glob("run/containerd/containerd.pid")):
+                with suppress(ProcessLookupError):
+                    os.kill(int(file.read_text()), signal.SIGKILL)
+                file.unlink()
+        self._running.close()
+        self.start()
+
+
+@pytest.fixture
+def own_daemon(monkeypatch: pytest.MonkeyPatch) -> Iterator[OwnDaemon]:
+    with _daemon_root() as root, ExitStack() as running:
+        daemon = OwnDaemon(root, running)
+        monkeypatch.setenv("DOCKER_HOST", daemon.host)
+        yield daemon
 
 
 @contextmanager

@@ -173,6 +173,21 @@ def test_a_hiccup_is_retried_and_an_outage_is_infrastructure(on_docker, tmp_path
             containers.run(BASE_IMAGE, task)
 
 
+def test_a_task_whose_start_got_no_answer_is_not_started_twice(on_docker, tmp_path, monkeypatch):
+    daemon = Daemon()
+    start = daemon.api.start
+
+    def lose_the_answer(name):
+        start(name)
+        daemon.api.wait(name)
+        raise ConnectionResetError
+
+    monkeypatch.setattr(daemon.api, "start", lose_the_answer)
+    with pytest.raises(InfraError, match="broke while a container started"):
+        Containers(daemon).run(BASE_IMAGE, Task(["sh", "-c", "echo ran >> runs"], tmp_path, 60))
+    assert (tmp_path / "runs").read_text() == "ran\n"
+
+
 @contextmanager
 def _waiting_run(directory: Path):
     with subprocess.Popen(

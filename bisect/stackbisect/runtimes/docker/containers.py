@@ -22,6 +22,7 @@ from stackbisect.runtimes.base import Task
 from stackbisect.runtimes.docker import mounts, ownership
 from stackbisect.runtimes.docker.copies import Copies
 from stackbisect.runtimes.docker.daemon import FAILURES, REMEDY, Daemon, explain, retrying
+from stackbisect.runtimes.docker.endings import ended_by_itself
 from stackbisect.runtimes.docker.names import OWNER_LABEL
 from stackbisect.runtimes.docker.settings import (
     INFINIBAND,
@@ -42,7 +43,7 @@ GPU_REMEDY = (
 class Containers:
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
-        self._swept = False
+        self._unremoved: set[str] = set()  # While the daemon was away.
         self._unlimited_memlock: bool | None = None  # Unknown until a container has started.
         self._misses_files = False  # It sees the cache, but not another directory.
 
@@ -59,6 +60,15 @@ class Containers:
     ) -> Completed:
         process.raise_if_cancelled()
         try:
+            return self._run(image, task, log, on_line)
+        except InfraError:
+            self._daemon.wait_if_restarting()  # Or a restart would use up the trial's retries.
+            raise
+
+    def _run(
+        self, image: str, task: Task, log: Path | None, on_line: LineHandler | None
+    ) -> Completed:
+        try:
             cleanup, name, stream, settings = retrying()(self._start, image, task)
         except FAILURES as error:
             raise _not_started(error, task) from error
@@ -70,6 +80,9 @@ class Containers:
             except DeadlineError:
                 status, timed_out = -signal.SIGKILL, True
             seconds = time.monotonic() - started
+            if not (timed_out or ended_by_itself(self._daemon, name)):
+                cause = "Docker stopped the container, as it does when its daemon restarts."
+                raise InfraError(cause, REMEDY)
             if settings.remote:
                 if timed_out:
                     with suppress(*FAILURES):  # It has just ended.
@@ -95,10 +108,10 @@ class Containers:
             raise _not_started(error, task) from error
 
     def _settings(self, image: str, task: Task) -> Settings:
-        if not self._swept:  # A killed run's container may still write to a reused directory.
-            for name in ownership.orphans(self._daemon):
-                ownership.remove_container(self._daemon, name)
-            self._swept = True
+        # Each time: a run beside this one may have been killed, and its container may hold a GPU.
+        for name in {*ownership.orphans(self._daemon), *self._unremoved.copy()}:
+            ownership.remove_container(self._daemon, name)
+            self._unremoved.discard(name)
         for path in task.writes:
             if not path.exists():
                 path.mkdir(parents=True, exist_ok=True)
@@ -115,7 +128,7 @@ class Containers:
                 name = cleanup.enter_context(self._created(settings, interactive=False))
                 listener = cleanup.enter_context(self._daemon.private_connection(timeout=60))
                 stream = listener.attach(name, stream=True)
-                self._daemon.api.start(name)
+                self._start_once(name)
                 self._unlimited_memlock = settings.unlimited_memlock
                 return cleanup.pop_all(), name, stream, settings
         except APIError as error:
@@ -127,6 +140,20 @@ class Containers:
             else:
                 raise
         return self._start(image, task)
+
+    def _start_once(self, name: str) -> None:
+        """With no answer, the task may have begun, and another would find its litter."""
+        try:
+            self._daemon.api.start(name)
+        except APIError:
+            raise
+        except FAILURES as error:
+            status = None
+            with suppress(*FAILURES):
+                status = self._daemon.api.inspect_container(name)["State"]["Status"]
+            if status == "created":
+                raise
+            raise InfraError("The connection broke while a container started.", REMEDY) from error
 
     @contextmanager
     def _created(self, settings: Settings, interactive: bool) -> Iterator[str]:
@@ -152,8 +179,10 @@ class Containers:
                 Copies(self._daemon, name, settings).send()
             yield name
         finally:
-            with suppress(InfraError):  # The daemon is gone. The next run sweeps up.
+            try:
                 ownership.remove_container(self._daemon, name)
+            except InfraError:
+                self._unremoved.add(name)
 
     def _follow(self, name: str, stream: Iterable[bytes], output: Output, deadline: float) -> int:
         for chunk in follow(lambda: _until_broken(stream), deadline):

@@ -17,6 +17,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_expo
 
 from stackbisect.cache import cache_directory
 from stackbisect.errors import InfraError
+from stackbisect.process import pause
 from stackbisect.redaction import redact
 from stackbisect.runtimes.docker import address
 from stackbisect.runtimes.docker.streams import DeadlineError, follow
@@ -29,6 +30,7 @@ REMEDY = "Run `stackbisect doctor`, or use --runtime conda."
 _GREETING_SECONDS = 5
 _GREETING_SECONDS_FROM_AFAR = 30
 _CALL_SECONDS = 120
+_RESTART_SECONDS = 120
 TRANSFER_SECONDS = 2 * 3600
 _LOCAL = "unix:///var/run/docker.sock"
 
@@ -68,6 +70,7 @@ class Daemon:
         except (*FAILURES, ValueError) as error:
             raise _no_daemon(error, self.address) from error
         self.api.timeout = _CALL_SECONDS
+        self._away_since: float | None = None
 
     def describe(self) -> str:
         return f"the Docker daemon of {self.facts.name} at {redact(self.address)}"
@@ -78,6 +81,21 @@ class Daemon:
             return retrying()(request, self.api)
         except FAILURES as error:
             raise InfraError(f"Docker could not {doing}: {explain(error)}.", REMEDY) from error
+
+    def wait_if_restarting(self) -> None:
+        """One outage is waited for once, however many tasks meet it."""
+        since = self._away_since = self._away_since or time.monotonic()
+        while not self._answers():
+            if time.monotonic() - since > _RESTART_SECONDS:
+                return
+            pause(0.5)
+        self._away_since = None
+
+    def _answers(self) -> bool:
+        """On a new connection: a daemon that is going down still serves its old ones."""
+        with suppress(*FAILURES), self.private_connection(_GREETING_SECONDS) as api:
+            return bool(api.ping())
+        return False
 
     def image(self, name: str) -> dict[str, Any] | None:
         """What `docker inspect` says of a local image."""
