@@ -1,6 +1,7 @@
 """Runs a recipe's command in a checkout, with the shared compiler cache and a percentage."""
 
 import re
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from stackbisect.builds.commands import may_be_a_command
 from stackbisect.builds.recipe import Recipe
 from stackbisect.cache import cache_directory, content_key
 from stackbisect.cache.limit import ccache_limit
+from stackbisect.disks import raise_if_full
 from stackbisect.observation import Observation, Verdict
 from stackbisect.probes.exit_status import UNTESTABLE, describe_failure
 from stackbisect.process import Completed
@@ -17,8 +19,22 @@ from stackbisect.runtimes.base import Environment, Task, Toolchain
 _PERCENTAGE = re.compile(r"\s*\[ *(?:(\d+)%|(\d+)/([1-9]\d*))\]")  # As make and ninja print it.
 _MACHINE_TROUBLE = re.compile(
     r"No space left on device|Disk quota exceeded|Cannot allocate memory|virtual memory exhausted"
-    r"|Killed signal terminated program|out of memory allocating|Input/output error"
+    r"|out of memory allocating|Input/output error"
 )
+# SIGKILL, which the kernel sends when memory runs out, as each caller words it.
+_KILLED = re.compile(
+    r"Killed signal terminated program|internal compiler error: Killed"  # gcc, new and old
+    r"|(?:terminated with|died due to) signal 9\b"  # collect2, nvcc
+    r"|unable to execute command: Killed"  # clang
+    r"|\*\*\* \[.*\] (?:Killed|Error 137)$"  # make
+    r"|^FAILED: \[code=137\]|Subprocess killed$"  # ninja, CMake
+    r"|^(?:.*: line \d+: +\d+ )?Killed(?:$|  )"  # dash, bash
+    r"|failed with exit (?:code|status) -9\b|died with <Signals\.SIGKILL"  # Python
+    r"|^The kernel killed a process for lack of memory",  # The docker runtime
+    re.MULTILINE,
+)
+_KILLED_STATUSES = (-signal.SIGKILL, 128 + signal.SIGKILL)
+_NOTED_CHARACTERS = 50_000_000  # Of a build's commands, which are held in memory.
 
 
 @dataclass(frozen=True)
@@ -36,8 +52,12 @@ class Compiler:
         on_percent: Callable[[int], None],
         on_command: Callable[[str], None] = lambda _: None,
     ) -> Completed:
+        noted = 0
+
         def watch(line: str) -> None:
-            if may_be_a_command(line):
+            nonlocal noted
+            if noted < _NOTED_CHARACTERS and may_be_a_command(line):
+                noted += len(line)
                 on_command(line)
             if found := _PERCENTAGE.match(line):
                 on_percent(int(found[1] or 100 * int(found[2]) // int(found[3])))
@@ -50,7 +70,9 @@ class Compiler:
             reads=[cache_directory("mirrors"), *self.reads],  # A checkout's objects are there.
             writes=[output, cache_directory("ccache")],
         )
-        return self.environment.run(task, log, watch)
+        completed = self.environment.run(task, log, watch)
+        raise_if_full(completed, [checkout, output])
+        return completed
 
     def _ccache_variables(self, checkout: Path) -> dict[str, str]:
         contents = self.environment.contents
@@ -85,6 +107,9 @@ def judge_build(completed: Completed) -> Observation | None:
         return Observation(Verdict.INFRA, summary, command_line=line)
     if trouble := _MACHINE_TROUBLE.search(completed.output):
         summary = f"the machine failed the build: {trouble[0]}"
+        return Observation(Verdict.INFRA, summary, command_line=line)
+    if completed.status in _KILLED_STATUSES or _KILLED.search(completed.output):
+        summary = "the machine failed the build: a process was killed, probably for lack of memory"
         return Observation(Verdict.INFRA, summary, command_line=line)
     if completed.status == UNTESTABLE:
         summary = f"the build exits with {UNTESTABLE}: untestable"

@@ -7,11 +7,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from stackbisect import leftovers
 from stackbisect.cache import cache_directory
 from stackbisect.cluster.cluster import Cluster
 from stackbisect.config.cell import Cell
 from stackbisect.config.project import Project
-from stackbisect.errors import StackbisectError
+from stackbisect.errors import InfraError, StackbisectError
 from stackbisect.host import Host
 from stackbisect.jobs.resuming import PinnedSource, enclosing_run, starting
 from stackbisect.probes.in_cell.settings import Settings
@@ -97,28 +98,55 @@ def recorded(
         if run.resumed:
             kept = count(run.memory.trials_left, "finished trial")
             progress.say(f"resuming {run.path}, with {kept}")
+        leftovers.end_processes()
+        resumable = revisions is not None
         try:
             with run.clock.spending(Part.REST):
                 yield run
             run.journal.append(RunFinished())
+            _report(run, progress, write_reports)
         except KeyboardInterrupt:
-            _stop(run, progress, "It was interrupted.")
-            if revisions is not None and not enclosing_run(run.path):
-                progress.say(f"to go on: {shlex.join(['stackbisect', 'resume', str(run.path)])}")
+            _stop(run, progress, write_reports, "It was interrupted.", resumable)
             raise
         except StackbisectError as error:
-            _stop(run, progress, str(error))
+            can_be_mended = resumable and isinstance(error, InfraError)
+            _stop(run, progress, write_reports, str(error), can_be_mended)
             raise
-        finally:
-            run.write_lock()
-            write_reports(run)
-            write_digests(run.path)
-            progress.reported(run.path)
+        except OSError as error:
+            _stop(run, progress, write_reports, f"{error}.", resumable)
+            raise
+        except BaseException:
+            _report(run, progress, write_reports)
+            raise
 
 
-def _stop(run: RunDirectory, progress: Progress, reason: str) -> None:
-    run.journal.append(RunStopped(reason))
-    progress.say(f"report so far: {run.path / 'index.html'}")
+def _report(
+    run: RunDirectory, progress: Progress, write_reports: Callable[[RunDirectory], None]
+) -> None:
+    run.write_lock()
+    write_reports(run)
+    write_digests(run.path)
+    progress.reported(run.path)
+
+
+def _stop(
+    run: RunDirectory,
+    progress: Progress,
+    write_reports: Callable[[RunDirectory], None],
+    reason: str,
+    resumable: bool,
+) -> None:
+    """The disk may be full, which must not hide why the run stopped."""
+    try:
+        if not run.journal.read(RunFinished):  # Only its report may be missing.
+            run.journal.append(RunStopped(reason))
+        _report(run, progress, write_reports)
+    except OSError as error:
+        progress.say(f"no report could be written: {error.strerror}")
+    else:
+        progress.say(f"report so far: {run.path / 'index.html'}")
+    if resumable and not enclosing_run(run.path):
+        progress.say(f"to go on: {shlex.join(['stackbisect', 'resume', str(run.path)])}")
 
 
 def _runs_directory(setup: Setup) -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from stackbisect.config.cell import Cell
+from stackbisect.disks import raise_if_full
 from stackbisect.observation import Observation
 from stackbisect.output import LineHandler
 from stackbisect.probes.failure_text import NOTHING_USUAL, Usual
@@ -60,6 +61,7 @@ class Target:
             gpus=self.gpus,
         )
         completed = self.environment.run(task, self.log, self.on_line)
+        raise_if_full(completed, [task.cwd, self.scratch])
         if self.on_output:
             self.on_output(completed.output)
         return completed

@@ -38,9 +38,16 @@ class Journal:
             self.append(event)
 
     def append(self, event: object) -> None:
-        line = _line(event)
-        with self._writing, self._path.open("a", encoding="utf-8") as file:
-            file.write(line)
+        """All or nothing: on a full disk, half a line would spoil the one after it."""
+        unwritten = memoryview(_line(event).encode())
+        with self._writing, self._path.open("ab", buffering=0) as file:
+            size = file.tell()
+            try:
+                while unwritten:
+                    unwritten = unwritten[file.write(unwritten) :]
+            except OSError:
+                file.truncate(size)
+                raise
 
     def read(self, kind: type[Event]) -> list[Event]:
         """The events of one kind, oldest first."""
