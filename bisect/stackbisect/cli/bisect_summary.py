@@ -104,7 +104,7 @@ def _notes(run: Bisection, conclusion: Conclusion) -> Iterator[str]:
             yield f"from {run.label(failure.first_seen)}: {failure.signature}"
     if run.may_be_reworded:
         yield "If these are one fault in different words, this finds where it began:"
-        yield f"  {run.command} --any-failure"
+        yield f"  {run.started.command} --any-failure"
     for fixup, labels in run.fixups.items():
         yield f"Changed before building: {fixup.name}, in {count(len(set(labels)), 'revision')}."
     if run.shortcuts_dropped:

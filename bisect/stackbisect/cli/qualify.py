@@ -26,6 +26,7 @@ from stackbisect.probes.commands import BuildAlone
 from stackbisect.qualification.verdict import Outcome
 from stackbisect.record.bisection import BARE_PROJECT
 from stackbisect.record.directory import check_usable, holds_run
+from stackbisect.report.file_names import RESULT
 from stackbisect.runtimes.host import host_cell
 from stackbisect.search.model import Options
 
@@ -123,7 +124,7 @@ def _probes(args: argparse.Namespace, project: Project, matrix: Matrix) -> list[
 
 def _stored(args: argparse.Namespace, project: Project) -> StoredRun | None:
     path = Path(args.baseline).expanduser()
-    path = path.parent if path.name in ("result.json", "journal.jsonl") else path
+    path = path.parent if path.name in (RESULT, "journal.jsonl") else path
     if not (args.baseline and holds_run(path)):
         return None
     if args.out and args.out.resolve() == path.resolve():

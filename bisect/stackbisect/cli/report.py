@@ -22,6 +22,7 @@ from stackbisect.probes.in_cell.settings import add_topology_flag
 from stackbisect.probes.nccl_tests import judge_nccl_tests
 from stackbisect.record.directory import holds_run
 from stackbisect.record.probed import CheckRan
+from stackbisect.report.file_names import RESULT
 from stackbisect.report.probe_result import ProbeResult, parse_probe_result, read_saved
 
 _ONLY_FOR_NCCL_TESTS = "--topology and --collective are for the output of nccl-tests."
@@ -71,7 +72,7 @@ def _no_garbage_collection() -> Iterator[None]:
 def _is_a_run(path: Path) -> bool:
     """Of a run of the probes, the result.json alone will do."""
     # os.path answers False where Path raises, as for a name that is too long.
-    return os.path.isdir(path) and (holds_run(path) or not (path / "result.json").exists())  # noqa: PTH112
+    return os.path.isdir(path) and (holds_run(path) or not (path / RESULT).exists())  # noqa: PTH112
 
 
 def _judge(file: Path, args: argparse.Namespace, terminal: Terminal) -> ExitCode:

@@ -246,10 +246,13 @@ _PROJECT: dict[type[BaseModel], Keys] = {
         **dict.fromkeys(("python", "torch", "cuda", "gcc"), _NEED),
         "controller": ("How the ranks coordinate.", _words(Controller)),
         "toolchain": ("Where the compilers come from.", _words(["conda-forge", "system"])),
+        "quick": "Only for the quick builds that steer a search, or only for plain ones.",
     },
     BuildSection: {
         "command": "A shell command. Only what it puts in $STACKBISECT_OUTPUT is kept.",
         "timeout": "In seconds.",
+        "copied": "Globs of the files that the build installs as they are, at the same path.",
+        "unused": "Globs of the files that the build does not read.",
     },
     PackageGroup: {"when": _WHEN},
     VariableGroup: {"when": _WHEN, "set": "${NAME} expands a build setting; $$ is a dollar sign."},

@@ -1,7 +1,6 @@
 """A reproducer's bug report, in Markdown. Whatever a person or a program wrote stays text."""
 
 import json
-import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from stackbisect.observation import Device, Table
 from stackbisect.probes.commands import Script, ShellCommand
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.events import RunStarted
+from stackbisect.report.file_names import RESULT
 from stackbisect.report.markdown import block, code, text
 from stackbisect.runtimes.resolve import locked_versions, version_of
 
@@ -34,7 +34,7 @@ def write_bug_report(
         *(_to_reproduce(kit, case) if kit else ()),
         *_environment(setup, case),
         f"Found by stackbisect {text(started.version)} with:",
-        block(shlex.join(["stackbisect", *started.arguments]), "sh"),
+        block(started.command, "sh"),
     ]
     report = folder / "report.md"
     report.write_text("\n\n".join(filter(None, paragraphs)) + "\n", encoding="utf-8")
@@ -82,7 +82,7 @@ def _aligned(table: Table) -> str:
 
 
 def _guilty_lines(run: Path, folder: Path) -> Iterator[str]:
-    file = run / "result.json"
+    file = run / RESULT
     result = json.loads(file.read_bytes()) if file.exists() else {}
     if not result.get("lines"):
         return

@@ -1,6 +1,7 @@
 """The journal's events that every job writes. Logs are named relative to the run directory."""
 
 import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -23,6 +24,10 @@ class RunStarted:
     directory: str = field(default_factory=os.getcwd)
     revisions: Mapping[str, str] = field(default_factory=dict)
     inputs: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def command(self) -> str:
+        return shlex.join(["stackbisect", *self.arguments])
 
 
 @dataclass(frozen=True)

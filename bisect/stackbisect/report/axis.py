@@ -9,6 +9,7 @@ from stackbisect.cache import write_atomically
 from stackbisect.record.directory import RunDirectory
 from stackbisect.record.environment import AxisPlanned, CompanionsTried, VariantMade
 from stackbisect.report.bisection import Bisection, read_bisection
+from stackbisect.report.file_names import RESULT
 from stackbisect.report.html import write_page
 from stackbisect.report.links import Links
 from stackbisect.report.search_picture import SearchPicture
@@ -88,7 +89,7 @@ def read_axis(run: RunDirectory) -> AxisSearch:
 
 def write_axis_files(run: RunDirectory) -> None:
     search = read_axis(run)
-    write_atomically(run.path / "result.json", json.dumps(_result(search), indent=2) + "\n")
+    write_atomically(run.path / RESULT, json.dumps(_result(search), indent=2) + "\n")
     picture = SearchPicture(search, [*search.axis.versions] if search.axis else [], is_line=True)
     write_page(run, "axis.html.j2", len(search.trials), run=search, picture=picture, links=Links())
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -98,10 +97,6 @@ class Bisection:
     def run_count(self) -> int:
         later = self.explanation.run_count if self.explanation else 0
         return sum(trial.ran for trial in self.trials) + later
-
-    @property
-    def command(self) -> str:
-        return shlex.join(["stackbisect", *self.started.arguments])
 
     @property
     def headline(self) -> str:

@@ -9,6 +9,7 @@ from stackbisect.record.bisection import RangeListed
 from stackbisect.record.directory import RunDirectory
 from stackbisect.report.bisection import Bisection, read_bisection
 from stackbisect.report.explanation import Account, Explanation
+from stackbisect.report.file_names import RESULT
 from stackbisect.report.html import write_page
 from stackbisect.report.links import read_links
 from stackbisect.report.search_picture import picture_of
@@ -19,7 +20,7 @@ from stackbisect.search.model import Conclusion, MetricChange, Outcome
 def write_bisection_files(run: RunDirectory) -> None:
     bisection = read_bisection(run)
     result = _result(bisection) | time_fields(run.journal)
-    write_atomically(run.path / "result.json", json.dumps(result, indent=2) + "\n")
+    write_atomically(run.path / RESULT, json.dumps(result, indent=2) + "\n")
     picture = picture_of(bisection, next(iter(run.journal.read(RangeListed)), None))
     values = {"run": bisection, "picture": picture, "links": read_links(run.journal)}
     write_page(run, "bisection.html.j2", len(bisection.trials), **values)

@@ -2,8 +2,6 @@
 
 import base64
 import hashlib
-import shlex
-from collections.abc import Sequence
 from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -15,6 +13,7 @@ from stackbisect.record.events import BuildEnded, RunStarted
 from stackbisect.report.bisection import percent
 from stackbisect.report.evidence_plots import bandwidth_plot, plot_of
 from stackbisect.report.explanation import as_diff
+from stackbisect.report.file_names import RESULT
 from stackbisect.report.repeats import repeats_of
 from stackbisect.report.room import Room
 from stackbisect.report.time_spent import read_timing
@@ -22,7 +21,7 @@ from stackbisect.report.visible import visible
 from stackbisect.resources import shipped
 from stackbisect.wording import count, duration
 
-_FILES = ("result.json", "lock.json", "journal.jsonl")
+_FILES = (RESULT, "lock.json", "journal.jsonl")
 
 
 class _Compiled(BytecodeCache):
@@ -54,7 +53,7 @@ def write_page(run: RunDirectory, template: str, checks: int = 0, /, **values: o
     )
     script = (templates / "filter.js").read_text(encoding="utf-8")
     environment.filters |= {"duration": duration, "counted": count}
-    environment.filters |= {"href": _href, "command": _command, "percent": percent}
+    environment.filters |= {"href": _href, "percent": percent}
     environment.globals |= {
         "started": run.journal.read(RunStarted)[0],
         "room": Room(run.path, checks),
@@ -71,10 +70,6 @@ def write_page(run: RunDirectory, template: str, checks: int = 0, /, **values: o
     page = environment.get_template(template).render(**values)
     # Done to the whole page, so that no template can forget it.
     write_atomically(run.path / "index.html", visible(page))
-
-
-def _command(arguments: Sequence[str]) -> str:
-    return shlex.join(["stackbisect", *arguments])
 
 
 def _href(path: str) -> str:

@@ -1,7 +1,6 @@
 """A triage or a comparison as its journal tells it, and its result.json and index.html."""
 
 import json
-import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from stackbisect.record.environment import (
 )
 from stackbisect.record.events import BuildEnded, RunStarted, TrialRan
 from stackbisect.report.ending import why_stopped
+from stackbisect.report.file_names import RESULT
 from stackbisect.report.html import write_page
 from stackbisect.report.variants import variant_builds, variant_trials
 from stackbisect.search.model import Outcome
@@ -41,10 +41,6 @@ class Inquiry:
     @property
     def outcome(self) -> str:
         return self.answer.outcome or "listed"
-
-    @property
-    def command(self) -> str:
-        return shlex.join(["stackbisect", *self.started.arguments])
 
     @property
     def build_count(self) -> int:
@@ -86,7 +82,7 @@ def read_inquiry(run: RunDirectory) -> Inquiry:
 
 def write_inquiry_files(run: RunDirectory) -> None:
     inquiry = read_inquiry(run)
-    write_atomically(run.path / "result.json", json.dumps(_result(inquiry), indent=2) + "\n")
+    write_atomically(run.path / RESULT, json.dumps(_result(inquiry), indent=2) + "\n")
     write_page(run, "inquiry.html.j2", len(inquiry.trials), run=inquiry)
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from stackbisect.cache import write_atomically
 from stackbisect.record.directory import RunDirectory
+from stackbisect.report.file_names import RESULT
 from stackbisect.report.html import write_page
 from stackbisect.report.probe_result import journalled_result
 
@@ -24,5 +25,5 @@ def write_probe_files(run: RunDirectory) -> None:
         "checks": checks,
         "stack": result.stack,
     }
-    write_atomically(run.path / "result.json", json.dumps(document, indent=1) + "\n")
+    write_atomically(run.path / RESULT, json.dumps(document, indent=1) + "\n")
     write_page(run, "probe.html.j2", len(checks), result=result)

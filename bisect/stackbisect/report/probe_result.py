@@ -17,6 +17,7 @@ from stackbisect.record.journal import Journal
 from stackbisect.record.probed import CheckRan, ChecksPlanned, StackDescribed
 from stackbisect.report.ending import why_stopped
 from stackbisect.report.evidence_plots import bandwidth_plot
+from stackbisect.report.file_names import RESULT
 from stackbisect.report.matrix_result import Outcome
 
 _LARGEST_FILE = 200 << 20
@@ -103,7 +104,7 @@ def read_probe_result(path: Path) -> ProbeResult:
 
 
 def read_saved(path: Path) -> str:
-    file = path / "result.json" if path.is_dir() else path
+    file = path / RESULT if path.is_dir() else path
     try:
         with file.open("rb") as stream:
             content = stream.read(_LARGEST_FILE + 1)
