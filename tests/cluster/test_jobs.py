@@ -4,12 +4,14 @@ import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from stackbisect.cache import cache_directory, content_key
 from stackbisect.cache.holds import held_for_jobs
 from tests import in_process
 from tests.commands import Ran, stackbisect
+from tests.waiting import has_ended
 
 
 def verdicts(ran):
@@ -88,6 +90,15 @@ def test_with_no_retry_left_it_is_infra_and_never_a_crash(bench, cluster):
         _cancel(cluster, bench)
         ran = bench.finish(process)
     assert (ran.code, verdicts(ran)) == (3, ["infra"])
+
+
+def test_a_killed_agents_command_is_ended_and_run_again(bench, cluster):
+    with bench.held(bench.matrix("--slurm")) as process:
+        above = psutil.Process(int(bench.pid)).parents()
+        next(it for it in above if "stackbisect.cluster.agent" in it.cmdline()).kill()
+        cluster.wait_until(lambda: has_ended(int(bench.pid)))
+        ran = bench.finish(process)
+    assert (ran.code, verdicts(ran), len(bench.runs)) == (0, ["pass"], 2)
 
 
 def test_a_commands_own_death_and_hang_stay_its_own(bench):
