@@ -91,7 +91,7 @@ def test_the_logged_line_repeats_the_command(tmp_path):
 
 
 def test_endless_output_keeps_its_end_in_bounded_memory_and_log(tmp_path, monkeypatch):
-    monkeypatch.setattr(output, "_LOGGED_CHARACTERS", 1_000_000)
+    monkeypatch.setattr(output, "_LOGGED_BYTES", 1_000_000)
     flood = "import os; os.write(1, b'\\xff'); print('x' * 20_000_000); print('the end')"
     completed = run(Command([sys.executable, "-c", flood], 120), tmp_path / "log")
     assert completed.output.endswith("the end\n")

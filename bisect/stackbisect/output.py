@@ -10,7 +10,7 @@ from typing import Self
 from stackbisect.redaction import redact
 
 _KEPT_CHARACTERS = 2_000_000
-_LOGGED_CHARACTERS = 50_000_000
+_LOGGED_BYTES = 50_000_000
 _LONGEST_LINE, _LONGEST_WORD = 100_000, 10_000
 
 LineHandler = Callable[[str], None]
@@ -39,7 +39,7 @@ class Output:
         traceback: TracebackType | None,
     ) -> None:
         self._accept(self._unfinished_line + self._decoder.decode(b"", final=True))
-        if self._total_size > _LOGGED_CHARACTERS:
+        if self._total_size > _LOGGED_BYTES:
             self._write(f"\n[the log is cut here; the end follows]\n{self.text}")
         if self._log:
             self._log.close()
@@ -60,8 +60,9 @@ class Output:
     def _accept(self, text: str) -> None:
         if not text:
             return
-        self._total_size += len(text)
-        if self._total_size <= _LOGGED_CHARACTERS:
+        if self._total_size <= _LOGGED_BYTES:
+            self._total_size += len(text.encode())
+        if self._total_size <= _LOGGED_BYTES:
             self._write(text)
         self._tail.append(text)
         self._tail_size += len(text)
