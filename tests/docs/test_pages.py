@@ -91,6 +91,23 @@ def anchors(page):
     return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+def pages_linked_from(page):
+    paths = (urlsplit(span.attrs["href"]).path for span in spans(page, "link_open"))
+    return {(page.parent / path).resolve() for path in paths} & set(PAGES)
+
+
+def test_no_page_is_more_than_two_links_from_the_readme():
+    entries = pages_linked_from(ROOT / "README.md") - {ROOT / "docs/limits.md"}  # It links to all.
+    assert entries.union(*map(pages_linked_from, entries)) >= set(ROOT.glob("docs/*.md"))
+
+
+def test_the_architecture_names_each_part_and_no_file_that_is_gone():
+    package = ROOT / "bisect/stackbisect"
+    named = {span.content for span in spans(ROOT / "docs/architecture.md", "code_inline")}
+    assert named >= {f"{file.parent.name}/" for file in package.glob("*/__init__.py")}
+    assert not [name for name in named if name.endswith(".py") and not any(package.rglob(name))]
+
+
 @each_page
 def test_links_lead_to_a_file_and_a_heading(page):
     for span in spans(page, "link_open", "image"):
