@@ -92,6 +92,7 @@ def test_with_no_retry_left_it_is_infra_and_never_a_crash(bench, cluster):
     assert (ran.code, verdicts(ran)) == (3, ["infra"])
 
 
+@pytest.mark.e2e
 def test_a_killed_agents_command_is_ended_and_run_again(bench, cluster):
     with bench.held(bench.matrix("--slurm")) as process:
         above = psutil.Process(int(bench.pid)).parents()

@@ -24,7 +24,12 @@ def filling(disk):
 
 
 @pytest.mark.parametrize(
-    ("full", "place"), [("cache", "in_build"), ("cache", "in_probe"), ("run", "in_probe")]
+    ("full", "place"),
+    [
+        pytest.param("cache", "in_build", marks=pytest.mark.e2e),
+        ("cache", "in_probe"),
+        ("run", "in_probe"),
+    ],
 )
 def test_a_full_disk_blames_no_commit_and_the_run_resumes(tmp_path, disk, full, place):
     write = "head -c 50000 /dev/zero 2>/dev/null > ballast || exit 1"  # It fails without a word.

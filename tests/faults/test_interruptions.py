@@ -8,7 +8,10 @@ import pytest
 
 from tests.faults.bench import Bench, on_visit
 
-_PLACES = [("in_build", signal.SIGINT), ("in_probe", signal.SIGTERM)]
+_PLACES = [
+    ("in_build", signal.SIGINT),
+    pytest.param("in_probe", signal.SIGTERM, marks=pytest.mark.e2e),
+]
 
 
 def assert_stopped(bench, ran):
