@@ -98,3 +98,13 @@ def test_a_build_reports_its_percentage_as_make_and_ninja_print_it(tmp_path, emp
         tmp_path, tmp_path, tmp_path / "log", percentages.append
     )
     assert percentages == [12, 75]
+
+
+def test_a_killed_build_halves_the_compilers_of_the_next(tmp_path, empty_cache):
+    greedy = 'echo "$STACKBISECT_JOBS" >> jobs; [ "$STACKBISECT_JOBS" -le 2 ] || kill -9 $$'
+    project = Project.model_validate({"name": "toy", "build": {"command": greedy}})
+    environment = HostRuntime().cached(Cell("host"))
+    compiler = Compiler(plan_recipe(project, Cell("host"), environment.contents), environment, 8)
+    for _ in range(4):
+        compiler.compile(tmp_path, tmp_path, tmp_path / "log", print)
+    assert (tmp_path / "jobs").read_text().split() == ["8", "4", "2", "2"]

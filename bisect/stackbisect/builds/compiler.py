@@ -3,7 +3,7 @@
 import re
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from stackbisect.builds.commands import may_be_a_command
@@ -39,10 +39,13 @@ _NOTED_CHARACTERS = 50_000_000  # Of a build's commands, which are held in memor
 
 @dataclass(frozen=True)
 class Compiler:
+    """Each build that is killed, as for lack of memory, halves the `jobs` of those after it."""
+
     recipe: Recipe
     environment: Environment
     jobs: int
     reads: tuple[Path, ...] = ()
+    _killed: list[Path] = field(default_factory=list, init=False, compare=False)
 
     def compile(
         self,
@@ -52,7 +55,7 @@ class Compiler:
         on_percent: Callable[[int], None],
         on_command: Callable[[str], None] = lambda _: None,
     ) -> Completed:
-        noted = 0
+        noted, jobs = 0, max(self.jobs >> len(self._killed), 1)
 
         def watch(line: str) -> None:
             nonlocal noted
@@ -66,12 +69,14 @@ class Compiler:
             ["sh", "-c", self.recipe.command],
             cwd=checkout,
             timeout=self.recipe.timeout,
-            env=self._ccache_variables(checkout) | self.recipe.variables(str(output), self.jobs),
+            env=self._ccache_variables(checkout) | self.recipe.variables(str(output), jobs),
             reads=[cache_directory("mirrors"), *self.reads],  # A checkout's objects are there.
             writes=[output, cache_directory("ccache")],
         )
         completed = self.environment.run(task, log, watch)
         raise_if_full(completed, [checkout, output])
+        if _was_killed(completed):
+            self._killed.append(log)
         return completed
 
     def _ccache_variables(self, checkout: Path) -> dict[str, str]:
@@ -108,13 +113,19 @@ def judge_build(completed: Completed) -> Observation | None:
     if trouble := _MACHINE_TROUBLE.search(completed.output):
         summary = f"the machine failed the build: {trouble[0]}"
         return Observation(Verdict.INFRA, summary, command_line=line)
-    if completed.status in _KILLED_STATUSES or _KILLED.search(completed.output):
+    if _was_killed(completed):
         summary = "the machine failed the build: a process was killed, probably for lack of memory"
         return Observation(Verdict.INFRA, summary, command_line=line)
     if completed.status == UNTESTABLE:
         summary = f"the build exits with {UNTESTABLE}: untestable"
         return Observation(Verdict.NOT_RUN, summary, command_line=line)
     return describe_failure(Verdict.BUILD_FAILED, "the build", completed)
+
+
+def _was_killed(completed: Completed) -> bool:
+    if completed.ok or completed.timed_out:
+        return False
+    return completed.status in _KILLED_STATUSES or bool(_KILLED.search(completed.output))
 
 
 def _toolchain_name(environment: Environment) -> str:
