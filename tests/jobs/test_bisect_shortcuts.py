@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.in_process import stackbisect
-from tests.shortcuts import FILES, Toy
+from tests.shortcuts import FILES, MAKEFILE, Toy
 
 BROKEN = {"src/value.h": "#define VALUE 1\n"}
 ONLY_PLAIN = "#ifdef __OPTIMIZE__\n#define VALUE 1\n#else\n#define VALUE 0\n#endif\n"
@@ -67,6 +67,17 @@ def test_a_misleading_shortcut_changes_no_answer(toy, changes, culprit):
     ran = bisect(toy, commits)
     assert ran.blamed == [commits[culprit]]
     assert "so no trial on a shortcut counts" in ran.text
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-shortcuts"]])
+def test_a_commit_without_changes_has_its_own_version_string(toy, flags):
+    major = "$(shell git describe --tags | cut -c2)"
+    toy.repo.commit({**FILES, "Makefile": MAKEFILE.replace("FLAG=0", f"FLAG={major}")}, tag="v0")
+    commits = [toy.repo.commit({"docs/page": str(number)}) for number in range(3)]
+    toy.repo.git("commit", "--allow-empty", "-m", "Release")
+    toy.repo.git("tag", "v1")
+    commits += [toy.repo.commit({"docs/page": str(number)}) for number in range(3, 6)]
+    assert bisect(toy, commits, *flags).blamed == [toy.repo.git("rev-parse", "v1")]
 
 
 def test_a_failure_that_only_quick_flags_have_is_not_reproduced(toy):

@@ -123,7 +123,7 @@ def test_a_directory_and_its_archives_give_the_same_tree(tmp_path):
         shutil.make_archive(directory, kind, tmp_path, directory.name) for kind in ("gztar", "zip")
     ]
     sources = [open_nccl_source(NcclSource(str(form)), Quiet()) for form in [directory, *forms]]
-    assert len({source.tree(source.resolve(None)) for source in sources}) == 1
+    assert len({it.mirror.git("rev-parse", f"{it.resolve(None)}^{{tree}}") for it in sources}) == 1
     assert sorted(file.name for file in directory.iterdir()) == ["Makefile", "src"]
     before = sources[0].resolve(None)
     (directory / "Makefile").write_text("edited:")

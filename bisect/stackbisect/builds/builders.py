@@ -9,7 +9,7 @@ from pathlib import Path
 from stackbisect.builds import cpu
 from stackbisect.builds.commands import note_commands
 from stackbisect.builds.compiler import Compiler, judge_build
-from stackbisect.builds.entries import COMMANDS, OUTPUT, Made, read_made, write_made
+from stackbisect.builds.entries import OUTPUT, Made, read_made, write_made
 from stackbisect.builds.exchange import Exchange
 from stackbisect.builds.fixups import apply_changes
 from stackbisect.builds.shipping import Shipment
@@ -128,20 +128,17 @@ class CachedBuilder:
 
     def _entries(self, commit: str) -> dict[cpu.Flags, Path]:
         """For each CPU whose builds run here, this host's first."""
-        tree, lacking = self._files(commit)
+        lacking = self.lacking(commit)
         made_by = (self.compiler.environment.contents.key, self.compiler.recipe.identity)
         builds = cache_directory("builds")
-        # An entry from before its commands were kept cannot serve.
+        # By commit and not by its files, since a build may compile in what `git describe` says.
         return {
-            flags: builds / content_key(tree, *made_by, flags, lacking, COMMANDS)
+            flags: builds / content_key(commit, *made_by, flags, lacking)
             for flags in cpu.within(self.host.cpu_features)
         }
 
     def _shipment(self, commit: str) -> Shipment:
-        return Shipment(self.compiler, self._files(commit), self.below)
-
-    def _files(self, commit: str) -> tuple[str, list[str]]:
-        return self.source.tree(commit), self.lacking(commit)
+        return Shipment(self.compiler, (commit, self.lacking(commit)), self.below)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from stackbisect.errors import InfraError
 from stackbisect.record.events import AppliedFixup
 
 OUTPUT = "output"
-COMMANDS = "commands.json"
+_COMMANDS = "commands.json"
 _FIXUPS = TypeAdapter(tuple[AppliedFixup, ...])
 
 
@@ -27,7 +27,7 @@ class Made:
 
 def write_made(entry: Path, made: Made) -> None:
     (entry / "fixups.json").write_bytes(_FIXUPS.dump_json(made.fixups))
-    (entry / COMMANDS).write_text(json.dumps(made.commands))
+    (entry / _COMMANDS).write_text(json.dumps(made.commands))
     if made.libraries:
         (entry / "libraries.json").write_text(json.dumps(made.libraries))
 
@@ -47,4 +47,4 @@ def _read_made(entry: Path) -> Made:
     with suppress(FileNotFoundError):
         libraries = json.loads((entry / "libraries.json").read_text())
     fixups = _FIXUPS.validate_json((entry / "fixups.json").read_bytes())
-    return Made(fixups, tuple(json.loads((entry / COMMANDS).read_text())), tuple(libraries))
+    return Made(fixups, tuple(json.loads((entry / _COMMANDS).read_text())), tuple(libraries))

@@ -49,7 +49,7 @@ _LABEL = TypeAdapter(_Label)
 
 @dataclass(frozen=True)
 class Shipment:
-    """One revision's build. `source` stands for its files and their patches. `below` has the
+    """One revision's build. `source` stands for its commit and its patches. `below` has the
     directories of the builds that it may be compiled against, by their `key`."""
 
     compiler: Compiler

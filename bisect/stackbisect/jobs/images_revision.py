@@ -36,9 +36,8 @@ class RevisionImages:
         """Known before anything is built, and the same on every machine."""
         environment = self._docker.request_name(cell_with_packages(self._setup.project, cell))
         sources = [
-            [pin.project.model_dump_json(include={"name", "build", "fixups", "run"}), tree]
+            [pin.project.model_dump_json(include={"name", "build", "fixups", "run"}), pin.commit]
             for pin in self._pins(cell)
-            for tree in [pin.source.tree(pin.commit)]
         ]
         targets = sorted({gpu.sm for gpu in cell.gpus})
         key = content_key(environment, sources, targets, public_variables(cell))
@@ -64,7 +63,7 @@ class RevisionImages:
                 self._setup.progress.say(f"{cell.id}: applied the fix-up {fixup.name}")
             for repository in list(checkout.rglob(".git")):  # Their objects are in the cache.
                 remove_tree(repository)
-            part = _part(pin, content_key(pin.source.tree(pin.commit), recipe.identity))
+            part = _part(pin, content_key(pin.commit, recipe.identity))
             variables = recipe.variables(home_of(part.name), JOBS)
             parts.append(replace(part, command=recipe.command, variables=variables))
         templates = self._docker.templates

@@ -64,10 +64,6 @@ class Source:
     def label(self, commit: str) -> str:
         return self.labels.get(commit) or self.mirror.label(commit)
 
-    def tree(self, commit: str) -> str:
-        """Equal for commits with the same files and submodules."""
-        return self.mirror.git("rev-parse", f"{commit}^{{tree}}")
-
     def version(self, commit: str) -> str | None:
         """The version that the revision's own files state."""
         if self.version_file is None:
