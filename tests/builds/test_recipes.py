@@ -69,14 +69,15 @@ def test_fixups_apply_by_their_condition_and_are_listed(toy):
     assert "No compiler knows this word." in (ran.out / "index.html").read_text()
 
 
-def test_builds_are_cached_by_their_files_and_recipe(toy):
+def test_builds_are_cached_by_their_commit_and_recipe(toy):
     repo, commits, bisect = toy
     first, compiled = bisect()
     assert len(compiled) == first.result["builds"] >= 4
-    repo.git("commit", "--amend", "--quiet", "-m", "the same files under another ID")
     again, compiled = bisect()
     assert (again.blamed, again.result["builds"], compiled) == ([commits[3]], 0, [])
     assert again.result["fixups"]
+    repo.git("commit", "--amend", "--quiet", "-m", "the same files under another ID")
+    assert bisect("--no-explain")[1] == [repo.git("rev-parse", "HEAD")]
     assert commits[0] in bisect(flags="-O1")[1]
 
 
@@ -86,6 +87,7 @@ def test_a_failed_build_is_tried_again_by_the_next_run(toy):
         ran, compiled = bisect(flags="--no-such-flag")
         assert ran.blamed == []
         assert commits[0] in compiled
+        assert "Nothing was built, so the check never ran" in ran.text
 
 
 def test_a_build_reports_its_percentage_as_make_and_ninja_print_it(tmp_path, empty_cache):

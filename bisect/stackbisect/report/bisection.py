@@ -125,12 +125,15 @@ class Bisection:
         if self.conclusion is None or self.outcome in (Outcome.FOUND, Outcome.RANGE):
             return ""
         flags = {argument.partition("=")[0] for argument in self.started.arguments}
-        failed = [it.observation for it in self.searched if it.observation.verdict.is_failure]
+        seen = [it.observation for it in self.searched]
+        failed = [it for it in seen if it.verdict.is_failure]
         if flags & {"--run", "--build"} and any(_MISSING.search(it.summary) for it in failed):
             return (
                 "Commands run in a private checkout, which has only that revision's committed "
                 "files: name others by their absolute paths."
             )
+        if failed and all(it.verdict is Verdict.BUILD_FAILED for it in seen):
+            return "Nothing was built, so the check never ran: put right what the build's log says."
         if "--metric" in flags and failed:
             return "--metric reads only runs that exit with 0. Leave it out to find the failure."
         if {"--metric", "--build"} <= flags and "--rebuild" not in flags:
