@@ -1,6 +1,7 @@
 """Ctrl-C and SIGTERM, while a build or a probe ignores both."""
 
 import shlex
+import shutil
 import signal
 
 import psutil
@@ -34,6 +35,23 @@ def test_on_the_host(tmp_path, empty_cache, place, sent):
     assert [psutil.pid_exists(int(pid)) for pid in pids.read_text().split()] == [False, False]
     assert bench.verdicts[:2] == ["pass", "wrong"]
     bench.assert_answer(bench.resume())
+
+
+def test_while_git_hangs(tmp_path, empty_cache):
+    bench, pids, git = Bench(tmp_path), tmp_path / "pids", tmp_path / "bin/git"
+    hang = f"trap '' INT TERM; sleep 600 & echo $$ $! > {pids}; wait"
+    git.parent.mkdir()
+    git.write_text(
+        f'#!/bin/sh\ncase "$PWD $*" in */source*) {hang};; esac\nexec {shutil.which("git")} "$@"\n'
+    )
+    git.chmod(0o755)
+    bench.env["PATH"] = f"{git.parent}:{bench.env['PATH']}"
+    with bench.started() as process:
+        bench.wait_for(process, lambda: pids.exists() and pids.read_text())
+        started = [psutil.Process(int(pid)) for pid in pids.read_text().split()]
+        process.send_signal(signal.SIGINT)
+        assert_stopped(bench, bench.finish(process))
+    assert psutil.wait_procs(started, 30)[1] == []
 
 
 @pytest.mark.parametrize(("place", "sent"), _PLACES)

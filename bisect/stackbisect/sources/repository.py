@@ -2,14 +2,20 @@
 
 import os
 import shutil
+import subprocess
 import tempfile
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
+
+import psutil
 
 from stackbisect.errors import InfraError
 from stackbisect.leftovers import mark_of
+from stackbisect.process import raise_if_cancelled
 from stackbisect.redaction import redact
 
 # The user's hooks and line-ending habits must not change what is built.
@@ -38,6 +44,7 @@ _REDIRECTING_VARIABLES = (
     "GIT_COMMON_DIR",
 )
 _TIMEOUT_SECONDS = 1800
+_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -127,14 +134,44 @@ class Repository:
             raise InfraError("git is not installed.", "Install git 2.30 or newer.")
         from git import Git  # It is slow to import, and raises where there is no git.
 
-        execute: Callable[..., tuple[int, str, str]] = Git(self.path).execute
-        status, output, errors = execute(
+        # GitPython's own timeout is a thread, which an interrupted process would wait for.
+        execute: Callable[..., Any] = Git(self.path).execute
+        started = execute(
             ["git", *GIT_SETTINGS, *arguments],
             istream=stdin,
             env=GIT_VARIABLES | mark_of(os.getpid()) | variables,
-            with_extended_output=True,
-            with_exceptions=False,
-            strip_newline_in_stdout=False,
-            kill_after_timeout=_TIMEOUT_SECONDS,
+            as_process=True,
         )
-        return status, output, errors.strip()
+        try:
+            output, errors = _wait_for(started.proc)
+        finally:
+            _end(started.proc)
+        return started.proc.returncode, os.fsdecode(output), os.fsdecode(errors).strip()
+
+
+def _wait_for(git: "subprocess.Popen[bytes]") -> tuple[bytes, bytes]:
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            return git.communicate(timeout=_POLL_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise_if_cancelled()
+    raise InfraError(
+        f"git gave no answer in {_TIMEOUT_SECONDS} s.", "Check the network and the disk."
+    )
+
+
+def _end(git: "subprocess.Popen[bytes]") -> None:
+    """With its helpers, such as ssh. It is asked first, so that it can remove its lock files."""
+    if git.poll() is not None:
+        return
+    family = []
+    with suppress(psutil.Error):
+        family = psutil.Process(git.pid).children(recursive=True)
+    git.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        git.wait(1)
+    for process in (*family, git):
+        with suppress(psutil.Error):
+            process.kill()
+    git.wait()
