@@ -257,6 +257,16 @@ def test_a_check_that_reads_more_than_the_files_gets_no_lines(repo, run):
     assert not (ran.out / "fix.patch").exists()
 
 
+@pytest.mark.parametrize(
+    "check", ["[ $(git rev-list --count HEAD) = 1 ]", "! git log -1 | grep -q BUG"]
+)
+def test_a_diff_of_one_line_is_not_blamed_untried(repo, run, check):
+    repo.commit(source(a3="harmless"), message="BUG")
+    ran = run("explain", "HEAD", "--run", check)
+    assert (ran.code, ran.result["lines"]) == (0, [])
+    assert "depends on more than the files" in ran.text
+
+
 def test_an_interruption_keeps_the_commit_and_the_best_so_far(repo, tmp_path):
     culprit, out, waiting = repo.commit(busy(a3="BUG")), tmp_path / "out", tmp_path / "waiting"
     is_narrowed = f"[ $(cut -c-30 {out}/journal.jsonl | grep -c lines-narrowed) -ge 2 ]"

@@ -33,7 +33,7 @@ from stackbisect.wording import count, duration
 
 _SECONDS_BETWEEN_REPORTS = 5
 _NOT_IN_THE_FILES = (
-    "No lines are named: the failing files pass when they are put in another commit, so the check "
+    "No lines are named: the same files behave otherwise in another commit, so the check "
     "depends on more than the files, such as the commit's ID, tag or message."
 )
 

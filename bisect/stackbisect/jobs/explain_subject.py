@@ -11,7 +11,7 @@ from stackbisect.sources.partial import PartialCommits
 
 
 class NotInTheFilesError(Exception):
-    """The failing side's own files pass when they are put in another commit."""
+    """One side's own files behave otherwise when they are put in another commit."""
 
 
 class WeighedDiff:
@@ -67,10 +67,13 @@ class CulpritDiff(WeighedDiff):
         return make(edits_of(changes))
 
     def cures(self, changes: Sequence[Change], sure: bool = False) -> Answer:
-        if not changes or edits_of(changes) == self.commits.edits:
+        is_whole = edits_of(changes) == self.commits.edits
+        if not changes or (is_whole and not sure):
             return Answer.YES if changes else Answer.NO
         description = f"{'with only' if self._is_fix else 'without'} {describe(changes)}"
         answer = self._ask(Side.PASSING, self.cured(changes), description, sure)
+        if is_whole and answer is Answer.NO:
+            raise NotInTheFilesError
         if sure and answer is Answer.YES:
             self._check_that_trials_can_fail()
             return self._ask(Side.PASSING, self.cured(changes), description, sure)
