@@ -66,7 +66,7 @@ def test_a_package_gets_its_dependencies_its_torch_and_that_torchs_cuda(initiali
     """
     top = initialised({"pyproject.toml": pyproject, "ops/add.cu": "", "tests/test_add.py": ""})
     (packages,) = load_project(str(top / FILES[2])).packages
-    assert packages.pip == ('numpy; os_name == "posix"', "pytest", "setuptools>=61")
+    assert packages.pip == ('numpy; os_name == "posix"', "pytest", "setuptools>=61", "wheel")
     assert [cell.id for cell in load_matrix(str(top / FILES[1])).cells] == [
         "cuda12.4-torch2.5.1-py3.10-gcc11",
         "cpu-torch2.5.1-py3.10-gcc11",

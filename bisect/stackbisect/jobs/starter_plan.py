@@ -77,7 +77,10 @@ def plan_starter(top: Path, build: str | None, check: str | None) -> Starter:
     pyproject = _pyproject(top)
     needs = _requirements(top, pyproject) if kind not in (Kind.MAKE, Kind.CMAKE) else []
     if kind is Kind.PYTHON:
-        needs += _parsed(_listed(pyproject, "build-system", "requires") or ["setuptools", "wheel"])
+        needs += _parsed(_listed(pyproject, "build-system", "requires") or ["setuptools"])
+    names = {canonicalize_name(it.name) for it in needs}
+    if "setuptools" in names and "wheel" not in names:  # Before 70.1, it builds none by itself.
+        needs.append(Requirement("wheel"))
     needs += _parsed(["pytest"] * bool(re.search(r"\bpytest\b", starter.check or "")))
     torch, pythons = _torch_and_pythons(needs, _pythons(pyproject))
     apart = ("horovod", "torch") if torch else ("horovod",)  # One is built, and one is an axis.
