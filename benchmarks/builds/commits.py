@@ -89,6 +89,7 @@ def measure(bench: Bench, seed: int, peers: list[str]) -> None:
     second = bench.bisect("second", *where, f"--probe={OTHER_PROBE}")
     assert first.blamed == second.blamed == [history.culprit]
     first.profile()
+    print(f"\nstackbisect: {first.seconds:.0f} s")
     steps = single_steps(bench, history, seed)
     light, heavy = steps["docs"] + steps["python"], sorted(it[0] for it in steps["source"])
     print(f"\nsecond bisection: {second.seconds:.0f} s, {len(second.compiled)} revisions compiled,")
@@ -107,7 +108,7 @@ def measure(bench: Bench, seed: int, peers: list[str]) -> None:
         each, (name, goal) = ", ".join(f"{it:.0f}" for it in builds), PEERS[peer]
         rows.append((name, f"{seconds:.0f} s", each, f"{first.seconds / seconds:.2f}", goal))
         full.append(builds[0])
-    print(f"stackbisect: {first.seconds:.0f} s")
+        print(f"{peer}: {seconds:.0f} s, with builds of {each} s", file=sys.stderr)
     print_table(["peer", "its time", "its builds, in seconds", "ratio", "goal"], rows)
     if full:
         ratios = (f"{it / min(full):.3f}" for it in (statistics.median(heavy), heavy[-1]))
