@@ -171,7 +171,8 @@ def _end(git: "subprocess.Popen[bytes]") -> None:
     git.terminate()
     with suppress(subprocess.TimeoutExpired):
         git.wait(1)
-    for process in (*family, git):
+    for helper in family:
         with suppress(psutil.Error):
-            process.kill()
+            helper.kill()
+    git.kill()
     git.wait()
