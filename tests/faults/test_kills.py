@@ -2,7 +2,6 @@
 
 from stackbisect.sources.git_origins import LocalOrigin
 from tests.faults.kills import kill_and_go_on
-from tests.quiet import Quiet
 from tests.repositories import Repo
 
 
@@ -13,7 +12,7 @@ def test_a_run_that_is_killed_at_random_moments_loses_nothing(tmp_path):
 def test_the_locks_of_a_killed_fetch_do_not_stop_the_next(tmp_path, empty_cache):
     repo = Repo(tmp_path / "repo")
     repo.commit(tag="first")
-    origin = LocalOrigin(repo.path, Quiet())
+    origin = LocalOrigin(repo.path)
     origin.resolve("HEAD")
     head = repo.commit(tag="later")
     for name in (f"refs/pinned/{head}", "refs/tags/later"):

@@ -29,7 +29,7 @@ _REMOTE_HEAD = "refs/remote-head"
 class LocalOrigin:
     """Names are looked up in the user's repository, where `HEAD~3` and `@{u}` have a meaning."""
 
-    def __init__(self, path: Path, progress: Progress) -> None:
+    def __init__(self, path: Path, progress: Progress | None = None) -> None:
         self._theirs = _existing_repository(path)
         git_directory = (path / self._theirs.git("rev-parse", "--git-common-dir")).resolve()
         cut_at = cut_commits(git_directory)

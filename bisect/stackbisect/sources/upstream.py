@@ -1,5 +1,7 @@
 """The remote of the user's shallow clone, from which the mirror gets the history that it lacks."""
 
+from contextlib import nullcontext
+
 from stackbisect.config.project import is_url
 from stackbisect.progress import Progress
 from stackbisect.redaction import redact
@@ -12,7 +14,7 @@ _BY_HAND = "run `git fetch --unshallow --tags` there, or give --repo a URL."
 class Upstream:
     """Asked only when a revision or a range needs it, and never again once it has failed."""
 
-    def __init__(self, clone: Repository, progress: Progress) -> None:
+    def __init__(self, clone: Repository, progress: Progress | None) -> None:
         self._progress = progress
         remotes = clone.git("remote").split()
         self.remote = "origin" if "origin" in remotes or not remotes else remotes[0]
@@ -38,7 +40,8 @@ class Upstream:
             return f"{self._url} is not asked while offline"
         if (answer := reach(self._url)).ok:
             refspecs = [f"+refs/heads/*:refs/remotes/{self.remote}/*", ALL_TAGS]
-            with self._progress.activity(f"fetching older commits from {redact(self._url)}"):
+            label = f"fetching older commits from {redact(self._url)}"
+            with self._progress.activity(label) if self._progress else nullcontext():
                 answer = fetch(mirror, self._url, refspecs, prune=False, deepen=True)
         if answer.ok:
             return ""
