@@ -8,11 +8,13 @@ from tests.commands import STACKBISECT, Ran, stackbisect
 from tests.repositories import Repo
 
 # Each run leaves a line. The first to find `hold` takes it, and waits until it is let go.
+# It takes it before the line, so that no run that a test has seen can take a later `hold`.
 _CHECK = """\
+is_held=$(mv {0}/hold {0}/held 2>/dev/null && echo yes)
 echo "$(git rev-parse HEAD) $(hostname) $SLURM_JOB_ID $CUDA_VISIBLE_DEVICES" >> {0}/runs
 [ ! -e litter ] || {{ echo "error: an earlier run's litter"; exit 1; }}
 touch litter
-if mv {0}/hold {0}/held 2>/dev/null; then
+if [ "$is_held" ]; then
     echo "$SLURM_JOB_ID $(hostname) $$" > {0}/holder.partial; mv {0}/holder.partial {0}/holder
     while [ -e {0}/held ]; do sleep 0.1; done
 fi

@@ -52,8 +52,8 @@ class Bench:
         return self.run("resume", self.out)
 
     @contextmanager
-    def started(self, *arguments):
-        command = [*STACKBISECT, *map(str, arguments or self.arguments)]
+    def started(self, *arguments, wrapper=()):
+        command = [*wrapper, *STACKBISECT, *map(str, arguments or self.arguments)]
         with (self.directory / "printed").open("w") as printed:
             streams = {"stdout": printed, "stderr": printed}
             with subprocess.Popen(command, env=os.environ | self.env, **streams) as process:
@@ -86,9 +86,11 @@ class Bench:
     def assert_answer(self, ran):
         assert (ran.code, ran.blamed) == (0, [self.culprit])
         for trial in self.trials:
-            seen, is_wrong = trial["observation"], trial["commit"] in self._wrong
-            if seen["verdict"] != "infra":
-                assert seen["summary"].endswith("the sum is wrong" if is_wrong else "exits with 0")
+            seen, commit = trial["observation"], trial["commit"]
+            endings = ("exits with 0", "the sum is wrong")  # Either, for part of a diff.
+            if commit in self.commits:
+                endings = endings[commit in self._wrong]
+            assert seen["verdict"] == "infra" or seen["summary"].endswith(endings)
 
 
 def on_visit(number, counter, script):
