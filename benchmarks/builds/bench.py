@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stackbisect.builds.fixups import apply_changes
 from stackbisect.builds.recipe import plan_recipe
 from stackbisect.cache import cache_directory, remove_tree
 from stackbisect.cli.terminal import Terminal
@@ -78,6 +79,11 @@ class Bench:
             [it for it in events if it["event"] == kind] for kind in ("build-ended", "trial-ran")
         )
         return Run(seconds, json.loads((out / "result.json").read_text()), builds, trials)
+
+    def fix_for_peer(self, source: Path) -> None:
+        """The fix-ups without which it does not build, and none that saves time."""
+        needed = ("cpu-only", "parallel-kernels")
+        apply_changes(source, [it for it in self.recipe.fixups if it.name in needed])
 
     def peer_variables(self, directory: Path, ccache: bool) -> dict[str, str]:
         """The cell's compilers and Horovod's settings, with the debug information that its CMake

@@ -38,15 +38,18 @@ def git_bisect(bench: Bench, history: History, peer: str) -> tuple[float, list[f
     """Its seconds in all, and those of each build. pip builds in the tree, and make reuses that."""
     directory = bench.scratch / peer
     history.git("clone", "--quiet", ".", str(clone := directory / "horovod"))
+    bench.fix_for_peer(clone)  # No commit changes those files, so every checkout keeps the edits.
     site, times = (shlex.quote(str(directory / name)) for name in ("site", "times"))
+    # Every commit builds, so a failure stops the bisection: skipping would spoil the figure.
     step = f"""{"git clean -qxffd" * (peer == "clean")}
-        date +%s.%N >> {times}; {PIP_INSTALL} {site} . || exit 125; date +%s.%N >> {times}
+        date +%s.%N >> {times}; {PIP_INSTALL} {site} . || exit 255; date +%s.%N >> {times}
         cd / && PYTHONPATH={site} python {shlex.quote(str(suite_file()))} --probe {PROBE}"""
     env, started = bench.peer_variables(directory, ccache=peer == "ccache"), time.monotonic()
     for words in (["start", history.last, history.first], ["run", "sh", "-c", step]):
         subprocess.run(["git", "bisect", *words], cwd=clone, env=env, check=True, stdout=sys.stderr)
     seconds = time.monotonic() - started
     assert history.git("-C", str(clone), "rev-parse", "refs/bisect/bad") == history.culprit
+    print(f"{peer}: {seconds:.0f} s", file=sys.stderr)
     marks = list(map(float, (directory / "times").read_text().split()))
     return seconds, [end - start for start, end in zip(marks[::2], marks[1::2], strict=True)]
 
@@ -84,6 +87,7 @@ def single_steps(
 
 def measure(bench: Bench, seed: int, peers: list[str]) -> None:
     history = History(bench.releases, bench.scratch / "horovod", seed)
+    theirs = {peer: git_bisect(bench, history, peer) for peer in peers}
     where = [history.first, history.last, f"--repo={history.path}"]
     first = bench.bisect("first", *where, f"--probe={PROBE}")
     second = bench.bisect("second", *where, f"--probe={OTHER_PROBE}")
@@ -103,12 +107,10 @@ def measure(bench: Bench, seed: int, peers: list[str]) -> None:
         f"one C++ file: median {statistics.median(heavy):.1f} s, most {heavy[-1]:.1f} s", flush=True
     )
     rows, full = [], []
-    for peer in peers:
-        seconds, builds = git_bisect(bench, history, peer)
+    for peer, (seconds, builds) in theirs.items():
         each, (name, goal) = ", ".join(f"{it:.0f}" for it in builds), PEERS[peer]
         rows.append((name, f"{seconds:.0f} s", each, f"{first.seconds / seconds:.2f}", goal))
         full.append(builds[0])
-        print(f"{peer}: {seconds:.0f} s, with builds of {each} s", file=sys.stderr)
     print_table(["peer", "its time", "its builds, in seconds", "ratio", "goal"], rows)
     if full:
         ratios = (f"{it / min(full):.3f}" for it in (statistics.median(heavy), heavy[-1]))

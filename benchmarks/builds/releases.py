@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 from benchmarks.builds.bench import PIP_INSTALL, Bench, print_table
-from stackbisect.builds.fixups import apply_changes
 from stackbisect.cache import remove_tree
 
 RELEASES = ("v0.23.0", "v0.24.1", "v0.24.0")
@@ -21,8 +20,7 @@ def pip_install(bench: Bench, release: str) -> float:
     directory = bench.scratch / "peer"
     remove_tree(source := directory / "horovod")
     bench.releases.check_out(bench.releases.resolve(release), source)
-    # Without this one, a parallel build fails now and then.
-    apply_changes(source, [it for it in bench.recipe.fixups if it.name == "parallel-kernels"])
+    bench.fix_for_peer(source)
     argv = [*PIP_INSTALL.split(), str(directory / "site"), "."]
     env, started = bench.peer_variables(directory, ccache=True), time.monotonic()
     subprocess.run(argv, cwd=source, env=env, check=True, stdout=sys.stderr)
