@@ -161,6 +161,12 @@ class Slurm:
         return daemon
 
 
+def skip_if_pmix_did_not_load(output):
+    """Slurm lists the plugin even where its library is missing, so only a launch tells."""
+    if "Invalid MPI type 'pmix'" in output:
+        pytest.skip("Slurm cannot load PMIx (Debian: libpmix-dev)")
+
+
 @pytest.fixture(scope="session")
 def slurm_daemons(tmp_path_factory):
     path = f"{os.environ['PATH']}:/usr/sbin"

@@ -4,6 +4,7 @@ import pytest
 
 from tests.cluster.bench import Bench
 from tests.horovod import CPU_CELL, OPTIMIZER, SUM_FOR_AVERAGE, SUMMED, edited, horovod_repository
+from tests.slurm import skip_if_pmix_did_not_load
 
 pytestmark = pytest.mark.e2e
 RELEASE = ["matrix", "v0.28.1", "--source=releases", "--slurm", "--nodes=2"]
@@ -38,6 +39,7 @@ def test_a_bisection_across_nodes_survives_a_job_cancelled_under_it(bench, clust
 def test_the_whole_suite_passes_on_two_nodes(bench, cell):
     matrix = "cpu" if cell.endswith("mpi") else "default"
     ran = bench.run([*RELEASE, f"--matrix={matrix}", f"--cell={cell}", "--ranks=4"])
+    skip_if_pmix_did_not_load(ran.text)
     seen = {trial["probe"]: trial["observation"] for trial in ran.events("trial-ran")}
     assert ran.code == 0
     for probe in ("training/average", "ddp/average", "collective/process-sets", "launcher/srun"):

@@ -7,6 +7,7 @@ from stackbisect.host import detect_host
 from tests.commands import stackbisect
 from tests.horovod import CPU_CELL, built_horovod, edited, horovod_repository, releases
 from tests.planted import MPI_OPS, assert_a_clean_stack_passes, assert_each_fault_is_named
+from tests.slurm import skip_if_pmix_did_not_load
 from tests.stacks import checks_of, installed, with_verdict
 
 pytestmark = pytest.mark.e2e
@@ -35,8 +36,7 @@ def test_with_mpi_a_clean_stack_passes_and_each_fault_is_named(mpi_stack, ranks)
 def test_horovod_trains_under_srun(mpi_stack, slurm):
     asked = ["--probe=training/average", "--probe=launcher/srun"]
     ran = mpi_stack.probe("--launcher=srun", *asked, env=slurm)
-    if "Invalid MPI type 'pmix'" in ran.text:
-        pytest.skip("Slurm cannot load PMIx (Debian: libpmix-dev)")
+    skip_if_pmix_did_not_load(ran.text)
     assert ran.code == 0 and "srun, Horovod and torch agree on 2 ranks" in ran.text
 
 
