@@ -27,6 +27,15 @@ def test_a_step_is_found_whichever_way_it_goes(before, after):
     assert not change.spread
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_fixed_delay_over_a_noisy_start_is_stated_as_measured(seed):
+    draw = random.Random(seed)
+    delayed = timed(lambda c: draw.uniform(1, 10) + (100 if int(c) >= 25 else 0), draw)
+    change = drive(line(33), delayed, METRIC).conclusion.change
+    assert 1 <= change.before <= 10
+    assert 101 <= change.after <= 110
+
+
 def test_a_step_up_from_zero_is_found_and_has_no_ratio():
     result = drive(line(33), step(0, 7), METRIC)
     assert result.blamed == ["25"]

@@ -68,7 +68,10 @@ class Pairs:
             return None
         rises = (rise.mean - rise.margin(_STATED), rise.mean, rise.mean + rise.margin(_STATED))
         ratios = sorted(math.exp(r) if self._logarithmic else 1 + r / before for r in rises)
-        return MetricChange(before, before * ratios[1], ratios[1], ratios[0], ratios[2])
+        # The ratio is free of drift, but magnifies any noise in `before`, as with a fixed delay.
+        seen = self._values[self.nodes == high]
+        after = float(np.clip(before * ratios[1], seen.min(), seen.max()))
+        return MetricChange(before, after, ratios[1], ratios[0], ratios[2])
 
     def describe(self, low: int, high: int) -> str:
         if change := self.change(low, high):
