@@ -1,8 +1,9 @@
-"""`stackbisect compare A B`, for two cells, two images or two saved results of `probe`."""
+"""`stackbisect compare A B`, which tells the kind of its sides and compares them as that kind."""
 
 import argparse
 import os
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stackbisect.cli import answer, options, run_spec, search_flags
@@ -26,13 +27,23 @@ from stackbisect.workflows.environment.sides import (
 from stackbisect.workflows.environment.variants import ABSENT
 
 _IMAGE_PREFIX = "docker://"
-_RESULT, _CELL, _IMAGE = "a saved result", "a cell", "an image"
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """What a side can be. `run` compares sides of this kind: two, or more if it takes `many`.
+    A kind that is not `runnable` is only read, and takes no check."""
+
+    noun: str
+    run: Callable[[argparse.Namespace, Sequence[str], Terminal], ExitCode]
+    runnable: bool = False
+    many: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("a", metavar="A", help="a cell's ID, an image as NAME:TAG, or the path of a probe result")
-    add("b", metavar="B", help="another of the same kind")
+    add("others", metavar="B", nargs="+", help="another of the same kind")
     add("--list", action="store_true", help="list the differences, and run nothing")
     add("--at", metavar="REVISION", help=f"{search_flags.AT_HELP}, as is the default for images")
     add("--rebuild", action="store_true", help="share no build between environments")
@@ -45,41 +56,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
-    names = [args.a, args.b]
-    kind, other = (_kind(args, name) for name in names)
-    if kind != other:
+    names = [args.a, *args.others]
+    kind = _kind(args, args.a)
+    for name in args.others:
+        if (other := _kind(args, name)) != kind:
+            raise UsageError(
+                f"{args.a} is {kind.noun}, and {name} is {other.noun}.",
+                "Name two of a kind. `stackbisect probe` saves a result of any stack.",
+            )
+    if args.others[1:] and not kind.many:
+        raise UsageError(f"{len(names)} sides were given, and each is {kind.noun}.", "Name two.")
+    _check_out(args, [] if kind in (_CELL, _IMAGE) else names)
+    if not kind.runnable and _has_check(args):
         raise UsageError(
-            f"{args.a} is {kind}, and {args.b} is {other}.",
-            "Name two of a kind. `stackbisect probe` saves a result of any stack.",
+            f"{args.a} is {kind.noun}, which cannot be run.", "Leave out the check's flags."
         )
-    _check_out(args, names if kind == _RESULT else [])
-    if kind == _RESULT:
-        if args.probe or args.script or args.train or args.run:
-            raise UsageError("Saved results cannot be run.", "Leave out the check's flags.")
-        return _list(args, two_results([*map(Path, names)]), terminal)
-    if kind == _IMAGE and not (args.at or args.project or args.repo):
+    return kind.run(args, names, terminal)
+
+
+def _results(args: argparse.Namespace, names: Sequence[str], terminal: Terminal) -> ExitCode:
+    return _list(args, two_results([*map(Path, names)]), terminal)
+
+
+def _cells(args: argparse.Namespace, names: Sequence[str], terminal: Terminal) -> ExitCode:
+    def sides(project: Project) -> Sides:
+        cells = [_cell(args, name) for name in names]
+        locks = read_locks(args.lock) if args.lock else {}
+        return two_cells(cells, project, run_spec.runtimes_from(args), locks, terminal)
+
+    return _narrow(args, sides, terminal, in_cells=True)
+
+
+def _images(args: argparse.Namespace, names: Sequence[str], terminal: Terminal) -> ExitCode:
+    def sides(_: Project) -> Sides:
+        if args.runtime in ("conda", "host") or args.lock:
+            raise UsageError(
+                "Images are run as they are, by Docker.", "Leave out --runtime and --lock."
+            )
+        images = [name.removeprefix(_IMAGE_PREFIX) for name in names]
+        return two_images(images, run_spec.runtime_options(args), terminal)
+
+    if not (args.at or args.project or args.repo):
         args.at = ABSENT
-    project = search_flags.project_at(args, run_spec.project_from(args), kind == _CELL)
-    probes, patterns = search_flags.probes_from(args, project), search_flags.patterns_from(args)
-    run_spec.require_something_to_check(probes, project)
-    sides = _sides(args, kind, project, terminal)
-    if args.list:
-        return _list(args, sides.listing, terminal)
-    context = replace(run_spec.context_from(args, terminal, project), runtimes=(sides.runtime,))
-    method = Method(search_flags.options_from(args), patterns, args.rebuild)
-    then = None if args.no_explain else answer.follow_up_release(args, terminal)
-    request = CompareRequest(sides, context.source.resolve(args.at), probes, method, args.out, then)
-    return conclude(compare(context, request, lambda it: print_sides(it, terminal)), terminal)
+    return _narrow(args, sides, terminal, in_cells=False)
 
 
-def _kind(args: argparse.Namespace, name: str) -> str:
+_CELL = _Kind("a cell", _cells, runnable=True)
+_IMAGE = _Kind("an image", _images, runnable=True)
+_RESULT = _Kind("a saved result", _results)
+_PATHS: Sequence[tuple[Callable[[Path], bool], _Kind]] = ()
+"""The kinds of path, each after its test. The first that holds counts, and else `_RESULT`."""
+
+
+def _kind(args: argparse.Namespace, name: str) -> _Kind:
     if name.startswith(_IMAGE_PREFIX):
         return _IMAGE
     matrix = run_spec.matrix_from(args)
     ids = [*(cell.id for cell in matrix.cells), *(dropped.id for dropped in matrix.dropped)]
     # os.path answers False where Path raises, as for a name that is too long.
     if os.path.exists(name) and name not in ids:  # noqa: PTH110
-        return _RESULT
+        return next((kind for holds, kind in _PATHS if holds(Path(name))), _RESULT)
     if ids_meant(name, ids, matrix.cells):
         return _CELL
     if ":" in name:
@@ -93,23 +129,32 @@ def _kind(args: argparse.Namespace, name: str) -> str:
 def _check_out(args: argparse.Namespace, read: list[str]) -> None:
     if args.out:
         if any(Path(it).resolve().is_relative_to(args.out.resolve()) for it in read):
-            raise UsageError(
-                f"{args.out} holds a result that is to be read.", "Give another --out."
-            )
+            raise UsageError(f"{args.out} holds a file that is to be read.", "Give another --out.")
         check_usable(args.out)
 
 
-def _sides(args: argparse.Namespace, kind: str, project: Project, terminal: Terminal) -> Sides:
-    if kind == _CELL:
-        cells = [_cell(args, name) for name in (args.a, args.b)]
-        locks = read_locks(args.lock) if args.lock else {}
-        return two_cells(cells, project, run_spec.runtimes_from(args), locks, terminal)
-    if args.runtime in ("conda", "host") or args.lock:
-        raise UsageError(
-            "Images are run as they are, by Docker.", "Leave out --runtime and --lock."
-        )
-    names = [name.removeprefix(_IMAGE_PREFIX) for name in (args.a, args.b)]
-    return two_images(names, run_spec.runtime_options(args), terminal)
+def _has_check(args: argparse.Namespace) -> bool:
+    return bool(args.probe or args.script or args.train or args.run)
+
+
+def _narrow(
+    args: argparse.Namespace,
+    two_sides: Callable[[Project], Sides],
+    terminal: Terminal,
+    *,
+    in_cells: bool,
+) -> ExitCode:
+    project = search_flags.project_at(args, run_spec.project_from(args), in_cells)
+    probes, patterns = search_flags.probes_from(args, project), search_flags.patterns_from(args)
+    run_spec.require_something_to_check(probes, project)
+    sides = two_sides(project)
+    if args.list:
+        return _list(args, sides.listing, terminal)
+    context = replace(run_spec.context_from(args, terminal, project), runtimes=(sides.runtime,))
+    method = Method(search_flags.options_from(args), patterns, args.rebuild)
+    then = None if args.no_explain else answer.follow_up_release(args, terminal)
+    request = CompareRequest(sides, context.source.resolve(args.at), probes, method, args.out, then)
+    return conclude(compare(context, request, lambda it: print_sides(it, terminal)), terminal)
 
 
 def _cell(args: argparse.Namespace, name: str) -> Cell:
