@@ -28,8 +28,12 @@ from stackbisect.workflows.environment.result import build_axis_result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("old", metavar="GOOD", help="the older end (with --find fix, it fails)")
-    parser.add_argument("new", metavar="BAD", help="the newer end (with --find fix, it passes)")
+    add = parser.add_argument
+    old = add("old", metavar="GOOD", help="the older end (with --find fix, it fails)")
+    new = add("new", metavar="BAD", help="the newer end (with --find fix, it passes)")
+    # With nargs="?", argparse would refuse a flag between the two.
+    old.required = new.required = False
+    add("--bad", metavar="REVISION", help="in place of both: step back from it until one passes")
     parser.add_argument("--cell", metavar="ID", help="a cell of the matrix (default: its first)")
     add = parser.add_argument_group("a package's releases, in place of commits").add_argument
     add("--axis", metavar="NAME", help="torch, nccl, cuda, or any PyPI or conda-forge package")
@@ -73,6 +77,7 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
+    _settle_ends(args)
     _check_axis_flags(args)
     overlaid = own_python.is_chosen(args)
     project = (own_python.project_from if overlaid else search_flags.project_at)(
@@ -135,6 +140,35 @@ def _search_releases(
     )
 
 
+def _settle_ends(args: argparse.Namespace) -> None:
+    """Checks that there are two ends or `--bad`, which becomes the end that should fail.
+
+    The other end is then None, and is to be found.
+    """
+    if args.bad is None:
+        if args.new is None:
+            raise UsageError(
+                f"{'GOOD and BAD are' if args.old is None else 'BAD is'} missing.",
+                "Name both ends. If you know of none that passes, give --bad "
+                f"{'REVISION' if args.old is None else args.old} alone.",
+            )
+        return
+    if args.old is not None:
+        raise UsageError(
+            "--bad takes the place of GOOD and BAD.", "Give both ends, or --bad alone."
+        )
+    if args.metric or args.train:
+        flag = "--metric" if args.metric else "--train"
+        raise UsageError(
+            f"{flag} compares each run with the good end, so it cannot find one for --bad.",
+            "Name both ends, or give a --run or --script that fails by itself.",
+        )
+    if Find(args.find) is Find.FIX:
+        args.old = args.bad
+    else:
+        args.new = args.bad
+
+
 def _check_axis_flags(args: argparse.Namespace) -> None:
     if args.axis is None:
         if args.at is not None:
@@ -156,7 +190,9 @@ def _project(args: argparse.Namespace) -> Project:
             raise UsageError(f"{flag} is empty.", "Give it a shell command.")
     if args.rebuild and not (args.build or args.axis):
         raise UsageError("--rebuild repeats --build, which is not given.", "Leave it out.")
-    is_theirs = not args.axis and run_spec.trains_own_repository(args, args.repo, args.new)
+    is_theirs = not args.axis and run_spec.trains_own_repository(
+        args, args.repo, args.new or args.old
+    )
     if args.project or not (args.build or args.run or is_theirs):
         return run_spec.project_from(args)
     if not args.axis:
@@ -173,7 +209,7 @@ def _settle_cell(
     source, on_gpus = context.source, any(probe.traits.uses_gpus for probe in probes)
     compiles_cuda = bool(context.spec.project.build) or args.axis in ("cuda", "nccl")
     wants_cuda = bool(args.cell or compiles_cuda or (on_gpus and context.host.gpus))
-    ends = [args.at] if args.axis else [args.old, args.new]
+    ends = [args.at] if args.axis else [args.bad] if args.bad else [args.old, args.new]
     releases = [source.version(source.resolve(end)) for end in ends]
     context = default_matrix.fit_to_run(args, context, releases, wants_cuda)
     if args.matrix or args.cell:

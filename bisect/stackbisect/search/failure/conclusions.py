@@ -37,7 +37,7 @@ _WHY_UNTESTABLE = {
 }
 
 
-def _why_untestable(trial: Trial) -> str:
+def why_untestable(trial: Trial) -> str:
     """Returns why the trial gave no answer. A skipped trial's signature says so, if it has one."""
     return (trial.status is Status.SKIPPED and trial.signature) or _WHY_UNTESTABLE[trial.status]
 
@@ -46,7 +46,7 @@ def _describe_untestable(trials: Sequence[Trial]) -> str:
     """Returns a clause such as "7 commits (A to B) did not build". `trials` are oldest first."""
     by_cause: dict[str, list[str]] = defaultdict(list)
     for trial in trials:
-        by_cause[_why_untestable(trial)].append(trial.commit)
+        by_cause[why_untestable(trial)].append(trial.commit)
     clauses = []
     for cause, commits in by_cause.items():
         if len(commits) == 1:
@@ -76,7 +76,7 @@ def untestable_end(graph: CommitGraph, end: int, last: Trial) -> Conclusion:
     detail = f" ({last.signature})" if failed and last.signature else ""
     return Conclusion(
         Outcome.INCONCLUSIVE,
-        f"The {end_name(graph, end)} cannot be tested: it {_why_untestable(last)}{detail}.",
+        f"The {end_name(graph, end)} cannot be tested: it {why_untestable(last)}{detail}.",
         adjacent_failures=(Failure(last.signature, last.commit),) if failed else (),
     )
 
