@@ -97,7 +97,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     context, cell = _settle_cell(args, context, probes)
     if args.probe is None:
         probes = [it for it in probes if cell.cuda or not it.traits.needs_cuda] or probes
-        if not (context.host.gpus or args.slurm or args.slurm_config):
+        if not (context.host.gpus or options.cluster_named(args)):
             probes = [it for it in probes if not it.traits.driver_only] or probes
     method = Method(
         search_flags.options_from(args, Find(args.find), args.jobs), patterns, args.rebuild

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stackbisect.cli import run_spec
-from stackbisect.cli.options import DEFAULT_MATRIX
+from stackbisect.cli.options import DEFAULT_MATRIX, cluster_named
 from stackbisect.config import versions
 from stackbisect.config.cell_id import ids_meant
 from stackbisect.config.default_cell import Subject, cell_named
@@ -122,7 +122,7 @@ def _takes_this_machine(args: argparse.Namespace) -> bool:
     The nodes of a cluster need not have them, and the shards of a matrix must agree on its cells.
     `--cell` may name only the CPU cell, or whole IDs.
     """
-    if any(map(vars(args).get, ("slurm", "slurm_config", "shard", "format"))):
+    if cluster_named(args) or any(map(vars(args).get, ("shard", "format"))):
         return False
     cuda, cpu = (cell.id for cell in load_matrix(DEFAULT_MATRIX).cells)
     globs = run_spec.cell_globs(args)

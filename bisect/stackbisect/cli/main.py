@@ -114,6 +114,11 @@ def _run_command(command_line: CommandLine) -> int:
     command, args = parse_command(command_line)
     forget_enclosing_repository()
     with delivering(args) as terminal, supplied(args), using_cache(terminal.say):
+        if vars(args).get("shows_job"):
+            from stackbisect.cli.run_spec import job_from
+
+            print(job_from(args, terminal))
+            return ExitCode.OK
         return int(command.run(args, terminal))
 
 

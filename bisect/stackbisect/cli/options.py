@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stackbisect.cli import check_flags, supply_flags
 from stackbisect.config.shards import Shard
+from stackbisect.model.errors import UsageError
 from stackbisect.probes.table import HEADINGS
 from stackbisect.probes.training import DEFAULT_STEPS
 from stackbisect.runtimes.table import AUTO, RUNTIMES
@@ -18,6 +19,11 @@ from stackbisect.suite.launch.launchers import LAUNCHERS
 DEFAULT_PROJECT = "horovod"
 DEFAULT_MATRIX = "default"
 MOST_SHARDS = 10_000
+CLUSTER_FLAGS = {
+    "slurm": ("slurm", "slurm_config"),
+    "ssh": ("ssh",),
+    "kubernetes": ("kubernetes", "kubernetes_config"),
+}
 PROBE_HELP = f"a check, a family or a glob: {', '.join(HEADINGS)}; repeatable"
 _TIMEOUT_HELP = (
     "a hang is a command or script that takes longer (default: 600), or a check that makes no "
@@ -56,7 +62,7 @@ def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
     check_flags.add_flag(add_probe_flags(parser, usual_ranks="2, or one for each of --nodes"))
-    _add_executor_flags(parser)
+    add_executor_flags(parser)
 
 
 def add_probe_flags(parser: argparse.ArgumentParser, usual_ranks: str) -> Callable[..., object]:
@@ -69,19 +75,38 @@ def add_probe_flags(parser: argparse.ArgumentParser, usual_ranks: str) -> Callab
     return add
 
 
-def _add_executor_flags(parser: argparse.ArgumentParser) -> None:
+def add_executor_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("GPUs and clusters").add_argument
     add(
         "--gpus",
         type=whole_number,
         metavar="N",
-        help="for each run (default: one a rank; for --run, all, or on Slurm one a node)",
+        help="for each run (default: one a rank; for --run, all, or on a cluster one a node)",
     )
-    # With no default, so that a triage takes it over from the run that turned red.
-    text = "build here, and run each probe as a Slurm job"
-    add("--slurm", action="store_true", default=None, help=text)
-    add("--slurm-config", type=Path, metavar="FILE", help="the same, with partition, account, ...")
+    add_cluster_flags(add)
     add("--nodes", type=whole_number, metavar="N", help="spread the ranks over so many nodes")
+
+
+def add_cluster_flags(add: Callable[..., object]) -> None:
+    """Adds the flags that name a cluster. They have no default, so that a triage takes them over
+    from the run that turned red."""
+    add("--slurm", action="store_true", default=None, help="run each probe as a Slurm job")
+    add("--slurm-config", type=Path, metavar="FILE", help="the same, with partition, account, ...")
+    add("--ssh", metavar="HOST,...|@FILE", help="run each probe on these hosts, as in gpu[01-04]")
+    add("--kubernetes", action="store_true", default=None, help="run each probe as a Job")
+    text = "the same, with a pod template, an image, ..."
+    add("--kubernetes-config", type=Path, metavar="FILE", help=text)
+    text = "print the job that the cluster would get, and run nothing"
+    add("--dry-run", dest="shows_job", action="store_true", help=text)
+
+
+def cluster_named(args: argparse.Namespace) -> str | None:
+    """Returns the kind of cluster that the flags name, or None for this machine."""
+    given = {name for name, value in vars(args).items() if value is not None}
+    named = [kind for kind, flags in CLUSTER_FLAGS.items() if given.intersection(flags)]
+    if len(named) > 1:
+        raise UsageError(f"--{named[0]} and --{named[1]} name two clusters.", "Give one of them.")
+    return next(iter(named), None)
 
 
 def add_training_flags(add_check: Callable[..., object], add: Callable[..., object]) -> None:

@@ -98,6 +98,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--matrix", metavar="FILE", help="also the probes that this matrix declares")
     add_device_flag(add)
     options.add_probe_flags(parser, usual_ranks="one for each GPU, or 2 on CPUs")
+    options.add_executor_flags(parser)
     parser.set_defaults(run=None)
 
 

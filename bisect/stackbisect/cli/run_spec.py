@@ -9,14 +9,15 @@ from functools import partial
 from pathlib import Path
 
 from stackbisect.cli import check_flags
-from stackbisect.cli.options import DEFAULT_MATRIX, DEFAULT_PROJECT
+from stackbisect.cli.options import DEFAULT_MATRIX, DEFAULT_PROJECT, cluster_named
 from stackbisect.config.cell import Cell
 from stackbisect.config.default_cell import cell_named
 from stackbisect.config.matrix import Matrix, load_matrix
 from stackbisect.config.matrix_file import DeclaredProbe
 from stackbisect.config.project import Project, load_project
 from stackbisect.executors.base import Executor, ExecutorOptions
-from stackbisect.executors.table import EXECUTORS
+from stackbisect.executors.fleet import Fleet
+from stackbisect.executors.table import DRY_RUNS, EXECUTORS, FLEETS
 from stackbisect.journal.directory import read_locks
 from stackbisect.journal.events.trials import RunStarted
 from stackbisect.model.errors import UsageError
@@ -271,16 +272,34 @@ def _machine_from(
 
 def _executor_from(args: argparse.Namespace, progress: Progress) -> Executor:
     """Makes the executor that the flags name, and lets it settle `--runtime auto`."""
-    flag = vars(args).get
-    options = ExecutorOptions(
-        config=flag("slurm_config"),
-        nodes=flag("nodes") or 1,
-        ranks=flag("ranks"),
-        gpus=flag("gpus"),
-        runtime=args.runtime,
-        launcher=flag("launcher"),
-    )
-    executor = EXECUTORS["slurm" if flag("slurm") or options.config else "local"](options, progress)
+    executor = EXECUTORS[cluster_named(args) or "local"](_executor_options(args), progress)
     if executor.default_runtime and args.runtime in (None, AUTO):
         args.runtime = executor.default_runtime
     return executor
+
+
+def fleet_from(args: argparse.Namespace, progress: Progress) -> Fleet | None:
+    """Returns the nodes of the cluster that the flags name, or None if they name none."""
+    name = cluster_named(args)
+    return FLEETS[name](_executor_options(args), progress) if name else None
+
+
+def job_from(args: argparse.Namespace, progress: Progress) -> str:
+    """Returns the job that the cluster would get for one trial, for `--dry-run`."""
+    if not (name := cluster_named(args)):
+        raise UsageError("--dry-run prints a cluster's job.", "Add --kubernetes, --ssh or --slurm.")
+    return DRY_RUNS[name](_executor_options(args), progress)
+
+
+def _executor_options(args: argparse.Namespace) -> ExecutorOptions:
+    flag = vars(args).get
+    return ExecutorOptions(
+        config=flag("slurm_config") or flag("kubernetes_config"),
+        hosts=flag("ssh"),
+        nodes=flag("nodes") or 1,
+        ranks=flag("ranks"),
+        gpus=flag("gpus"),
+        runtime=flag("runtime"),
+        launcher=flag("launcher"),
+        dry_run=bool(flag("shows_job")),
+    )

@@ -33,7 +33,8 @@ from stackbisect.workflows.environment.triage_runs import (
 # Not inherited: the runs' own cells, locks and variables are used, and the check that turned red.
 _OF_ONE_RUN = {"revision", "cell", "probe", "matrix", "lock", "out", "list", "runtime", "env"}
 _OF_ONE_RUN |= {"shard", "with_files", *FLAGS}
-_PATHS = ("project", "repo", "hold_repo", "script", "templates", "slurm_config")
+_PATHS = ("project", "repo", "hold_repo", "script", "templates")
+_PATHS += ("slurm_config", "kubernetes_config")
 _SHAPE_THE_CHECK = {"run", "script", "timeout", "project", "hold", "launcher"}
 _SHAPE_THE_CHECK |= {"ranks", "nodes", "gpus"}
 
@@ -131,8 +132,10 @@ def _flags_of(matrix_run: MatrixRun) -> dict[str, object]:
 
 def _inherit(args: argparse.Namespace, red: MatrixRun, regression: Regression) -> None:
     """Fills the flags that were not given from the red run's command."""
+    own = options.cluster_named(args)
+    others = [flags for kind, flags in options.CLUSTER_FLAGS.items() if own not in (None, kind)]
     for name, value in _flags_of(red).items():
-        if name in _OF_ONE_RUN or getattr(args, name, None) is not None:
+        if name in _OF_ONE_RUN.union(*others) or getattr(args, name, None) is not None:
             continue
         if is_masked(_as_text(value)):
             flag = f"--{name.replace('_', '-')}"
@@ -141,6 +144,8 @@ def _inherit(args: argparse.Namespace, red: MatrixRun, regression: Regression) -
             # There may well be a directory that has a shipped project's name.
             there = _find(red, str(value), os.path.isfile if name == "project" else os.path.exists)
             value = Path(there) if isinstance(value, Path) else there
+        if name == "ssh" and str(value).startswith("@"):
+            value = f"@{_find(red, str(value)[1:], os.path.exists)}"
         setattr(args, name, value)
     assert regression.red.environment
     # A lock that Docker made serves conda too, where there is no Docker.

@@ -22,15 +22,18 @@ from stackbisect.system.host import Host, Node
 class ExecutorOptions:
     """The user's flags that set up an executor, or that it may have to refuse.
 
-    `config` is the executor's own settings file. None stands for a flag that was not given.
+    `config` is the executor's own settings file, and `hosts` is the value of `--ssh`. None stands
+    for a flag that was not given. In a `dry_run`, nothing may be asked of the cluster.
     """
 
     config: Path | None = None
+    hosts: str | None = None
     nodes: int = 1
     ranks: int | None = None
     gpus: int | None = None
     runtime: str | None = None
     launcher: str | None = None
+    dry_run: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class LocalExecutor:
     @classmethod
     def from_options(cls, options: ExecutorOptions, progress: Progress) -> Self:
         if options.nodes > 1:
-            raise UsageError("Only Slurm spreads ranks over nodes.", "Add --slurm.")
+            raise UsageError("--nodes needs a cluster.", "Add --ssh, --kubernetes or --slurm.")
         return cls()
 
     def attached(self, run: RunDirectory) -> AbstractContextManager[None]:

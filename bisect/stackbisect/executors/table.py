@@ -1,14 +1,37 @@
-"""The executors by name."""
+"""The executors and fleets by name. A remote one is imported only when it is used."""
 
 from collections.abc import Callable
+from functools import partial
 
 from stackbisect.executors.base import Executor, ExecutorOptions
+from stackbisect.executors.fleet import Fleet
 from stackbisect.executors.local import LocalExecutor
-from stackbisect.executors.slurm.executor import SlurmExecutor
+from stackbisect.executors.remote.cluster import Cluster
+from stackbisect.executors.slurm.executor import SlurmExecutor, describe_slurm_job
 from stackbisect.model.progress import Progress
+
+CLUSTERS: dict[str, Callable[[ExecutorOptions, Progress], Cluster]] = {}
+"""The clusters whose nodes see none of this machine's files. A row here is all that one needs."""
+
+
+def _describe(name: str, options: ExecutorOptions, progress: Progress) -> str:
+    from stackbisect.executors.remote.cluster import JobRequest
+
+    gpus_each = (options.gpus or options.ranks or options.nodes) // options.nodes
+    request = JobRequest("run", "trial", options.nodes, gpus_each, 600)
+    return CLUSTERS[name](options, progress).describe(request)
+
 
 EXECUTORS: dict[str, Callable[[ExecutorOptions, Progress], Executor]] = {
     "local": LocalExecutor.from_options,
     "slurm": SlurmExecutor.from_options,
 }
 """Each entry makes its executor, or raises UsageError for options that it cannot honour."""
+
+FLEETS: dict[str, Callable[[ExecutorOptions, Progress], Fleet]] = {}
+
+DRY_RUNS: dict[str, Callable[[ExecutorOptions, Progress], str]] = {
+    "slurm": describe_slurm_job,
+    **{name: partial(_describe, name) for name in CLUSTERS},
+}
+"""Each entry returns the job that its cluster would get for one trial."""

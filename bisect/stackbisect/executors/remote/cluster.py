@@ -108,5 +108,8 @@ class Cluster(Protocol):
         Raises NodeLostError if another attempt may get them, and InfraError if none can.
         """
 
+    def describe(self, request: JobRequest) -> str:
+        """Returns what `job` would send to the cluster, such as a manifest, and sends nothing."""
+
     def cancel(self, run: str) -> None:
         """Ends every job that is left of the run."""

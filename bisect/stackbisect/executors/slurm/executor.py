@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -31,6 +32,7 @@ from stackbisect.model.progress import Progress
 from stackbisect.probes.commands import ShellCommand
 from stackbisect.probes.suite import observe_all
 from stackbisect.storage.cache.files import cache_directory, content_key, remove_tree
+from stackbisect.suite.settings import DEFAULT_RANKS
 from stackbisect.system.process import pause
 
 _ANY_GPU = "any"  # In place of a UUID, since Slurm chooses the GPUs when the job starts.
@@ -215,6 +217,16 @@ class SlurmExecutor:
                         file.write(f"{line}\n")
                 pause(min(60, number**3))
         return attempt()
+
+
+def describe_slurm_job(options: ExecutorOptions, progress: Progress) -> str:
+    """Returns the sbatch command of a trial in each pool of the Slurm file."""
+    _check_options(options)
+    ranks = (options.ranks or max(options.nodes, DEFAULT_RANKS)) // options.nodes
+    gpus = (options.gpus or 0) // options.nodes or ranks
+    samples = load_slurm_file(options.config).samples(options.nodes)
+    requests = [replace(it, ranks=ranks, gpus=it.gpus and gpus) for it in samples]
+    return "\n".join(shlex.join(["sbatch", *it.options]) for it in requests)
 
 
 def _check_options(options: ExecutorOptions) -> None:
