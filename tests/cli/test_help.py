@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -5,18 +6,11 @@ from importlib import metadata
 import pytest
 
 from stackbisect.cli.examples import EXAMPLES
+from stackbisect.cli.help import COMMON_FLAGS
 from stackbisect.cli.main import main, top_parser
 from tests.support.shell_lines import commands_in, parsed
 
-
-def parsers_under(parser):
-    yield parser
-    for action in parser._actions:
-        for command in action.choices.values() if isinstance(action.choices, dict) else ():
-            yield from parsers_under(command)
-
-
-PARSERS = {parser.prog: parser for parser in parsers_under(top_parser(with_arguments=True))}
+PARSERS = {parser.prog: parser for parser in top_parser(with_arguments=True).family()}
 
 
 @pytest.fixture
@@ -32,9 +26,11 @@ def printed(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("command", PARSERS)
-def test_each_help_ends_with_examples_that_parse(command, printed):
+def test_each_help_opens_with_examples_that_parse(command, printed):
     words = command.split()
-    examples = [*commands_in(printed(*words[1:], "--help").partition("\nexamples:\n")[2])]
+    before, _, rest = printed(*words[1:], "--help").partition("\nexamples:\n")
+    assert "\n  -" not in before
+    examples = [*commands_in(rest.partition("\n\n")[0])]
     assert examples, f"add examples of `{command}` to cli/examples.py"
     for example in examples:
         assert example[: len(words)] == words
@@ -42,7 +38,16 @@ def test_each_help_ends_with_examples_that_parse(command, printed):
 
 
 def test_no_example_is_of_a_command_that_is_gone():
-    assert EXAMPLES.keys() <= PARSERS.keys()
+    assert EXAMPLES.keys() | COMMON_FLAGS.keys() <= PARSERS.keys()
+
+
+@pytest.mark.parametrize("command", PARSERS)
+def test_help_has_ten_flags_at_most_and_the_full_help_has_all(command, printed):
+    def flags_in(help_flag):
+        return re.findall(r"^  (--[\w-]+)", printed(*command.split()[1:], help_flag), re.MULTILINE)
+
+    assert len(flags_in("--help")) <= 10, f"choose the flags of `{command}` in cli/help.py"
+    assert sorted(flags_in("--help-all")) == sorted(PARSERS[command].flags)
 
 
 @pytest.mark.parametrize("command", PARSERS)

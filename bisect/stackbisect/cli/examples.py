@@ -1,4 +1,4 @@
-"""The examples that end each `--help`. This module imports nothing, so that help stays quick."""
+"""The examples that open each `--help`. This module imports nothing, so that help stays quick."""
 
 # For each command: what an example does, and its arguments.
 EXAMPLES: dict[str, dict[str, str]] = {

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from stackbisect import __version__
-from stackbisect.cli.examples import examples_of
+from stackbisect.cli.help import Parser
 from stackbisect.journal.arguments import CommandLine
 from stackbisect.model.errors import ExitCode, InfraError, StackbisectError, UsageError, suggest
 from stackbisect.system.redaction import remember_secrets
@@ -77,18 +77,18 @@ def _use_utf8() -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
 
 
-def top_parser(with_arguments: bool = False) -> argparse.ArgumentParser:
+def top_parser(with_arguments: bool = False) -> Parser:
     """Returns the parser of the command names. `with_arguments` is slow, since it imports every
     command.
     """
-    parser = _Parser(
+    parser = Parser(
         prog="stackbisect",
         description="Find the commit that broke a torch, NCCL and CUDA stack.",
     )
     parser.add_argument("--version", action="version", version=f"stackbisect {__version__}")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary)
+        command = commands.add_parser(name, help=summary, description=summary)
         if with_arguments:
             _add_arguments(command, name)
     return parser
@@ -130,7 +130,7 @@ def parse_command(command_line: CommandLine) -> tuple[ModuleType, argparse.Names
     try:
         return command, parser.parse_args(arguments, argparse.Namespace(command_line=command_line))
     except _ArgumentError as error:
-        remedy = f"`{error.prog} --help` lists the arguments."
+        remedy = f"`{error.prog} --help-all` lists the arguments."
         if any(it.startswith("-") and it[1:2] not in ("", "-") for it in arguments):
             remedy += " A revision or path that starts with a dash goes after `--`."
         raise UsageError(f"{error.message}.", remedy) from None
@@ -145,18 +145,13 @@ def _add_arguments(parser: argparse.ArgumentParser, name: str) -> ModuleType:
     return command
 
 
-class _Parser(argparse.ArgumentParser):
-    def format_help(self) -> str:
-        return super().format_help() + examples_of(self.prog)
-
-
 @dataclass
 class _ArgumentError(Exception):
     prog: str
     message: str
 
 
-class _CommandParser(_Parser):
+class _CommandParser(Parser):
     def error(self, message: str) -> NoReturn:
         """Raises the message alone, where argparse would bury it under the whole usage."""
         raise _ArgumentError(self.prog, message)
