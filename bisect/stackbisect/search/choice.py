@@ -13,6 +13,9 @@ _MOST_UNTESTABLE_TRIES = 128
 _NOT_WORTH_A_JOB = 0.01
 _TIE_BREAK = 1e-3
 
+_TRUST_IN_HINTS = 0.9
+_TRIALS_TO_LOSE_ON_HINTS = 2
+
 
 def worth(bits: Floats, below: Floats, trial_history: TrialHistory, chances: Floats) -> Floats:
     """Returns each node's score, in bits per unit of time.
@@ -60,7 +63,10 @@ def dividers(
         chances = chances * (chances >= ISLAND_CHANCE)
     weights = graph.prior * suspects
     below = graph.ancestor_sums(weights / weights.sum())
-    nodes: list[int] = []
+    affordable = np.maximum(reached, size - reached) < _most_suspects(graph, trial_history) + 0.5
+    nodes = _by_hints(graph, suspects, trial_history, chances * affordable)
+    chances[nodes] = 0.0
+    count -= len(nodes)
     for slot in range(count):
         if not chances.any():
             break
@@ -70,3 +76,25 @@ def dividers(
         nodes.append(int(worth(bits, share, trial_history, chances).argmax()))
         chances[nodes[-1]] = 0.0
     return nodes
+
+
+def _most_suspects(graph: CommitGraph, trial_history: TrialHistory) -> float:
+    """Returns how many suspects the next trial may leave, however it ends.
+
+    Halving them from there on then takes at most two trials more than it would have from the start.
+    """
+    halvings = int(graph.in_range.sum()).bit_length() - 1
+    tried = len(trial_history.trials.keys() - {graph.old, graph.new, *graph.merge_bases})
+    return 2.0 ** (halvings + _TRIALS_TO_LOSE_ON_HINTS - tried - 1)
+
+
+def _by_hints(
+    graph: CommitGraph, suspects: Mask, trial_history: TrialHistory, chances: Floats
+) -> list[int]:
+    """Returns the node that best divides the suspects if the hints are right, if there is one."""
+    hinted = suspects & graph.hinted
+    if not (hinted.any() and chances.any()):
+        return []
+    weights = _TRUST_IN_HINTS * hinted / hinted.sum()
+    below = graph.ancestor_sums(weights + (1 - _TRUST_IN_HINTS) * suspects / suspects.sum())
+    return [int(worth(binary_entropy(below), below, trial_history, chances).argmax())]

@@ -55,6 +55,7 @@ class CommitGraph:
         self.new = self.node[history.new]
         self.merge_bases = tuple(self.node[c] for c in history.merge_bases if c != history.old)
         self.in_range: Mask = np.array([commit in history.parents for commit in self.commits])
+        self.hinted: Mask = np.array([commit in history.hinted for commit in self.commits])
         self._history = history
         self.prior = self._prior(history.suspects)
         self._index_ancestors(links)

@@ -41,6 +41,7 @@ class History:
     `parents` has a key for each commit that `new` reaches and `old` does not, children first.
     A parent that is not a key lies outside the range, and can still be tested. `merge_bases` is
     empty when `old` is an ancestor of `new`. `suspects`, when given, are searched first.
+    `hinted` commits are a guess, which changes the order of the trials and nothing else.
     """
 
     old: str
@@ -48,6 +49,7 @@ class History:
     parents: Mapping[str, Sequence[str]]
     merge_bases: Sequence[str] = ()
     suspects: frozenset[str] | None = None
+    hinted: frozenset[str] = frozenset()
 
 
 class Reverts(Protocol):

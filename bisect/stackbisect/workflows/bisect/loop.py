@@ -42,6 +42,7 @@ from stackbisect.workflows.bisect.cases import (
     set_aside,
 )
 from stackbisect.workflows.bisect.ends import Ends
+from stackbisect.workflows.bisect.hints import with_hints
 from stackbisect.workflows.bisect.progress import TrialPrinter
 from stackbisect.workflows.bisect.shortcuts import (
     ShortcutMisledError,
@@ -433,8 +434,9 @@ class Round:
             spent = len(every) - len(self._order)
             left = replace(options, max_runs=options.max_runs and max(options.max_runs - spent, 1))
             is_built = self.shared.runner.is_built
+            history = with_hints(self.history, self.ends, self.context, run)
             loop = SearchLoop(
-                self.context, self.trials, self.ends, self.history, left, run.replay, is_built
+                self.context, self.trials, self.ends, history, left, run.replay, is_built
             )
             try:
                 return loop.conclude(sought)
