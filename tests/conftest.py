@@ -15,6 +15,7 @@ pytest_plugins = [
     "tests.support.apptainer",
     "tests.support.browser",
     "tests.support.dockerd",
+    "tests.support.kubernetes.cluster",
     "tests.support.registry",
     "tests.runtimes.docker.slim_cell",
     "tests.support.skips",

@@ -2,7 +2,7 @@
 
 import pytest
 
-_SHARED_BY_A_WORKER = ("docker_daemon", "horovod_bench", "slurm_daemons")
+_SHARED_BY_A_WORKER = ("docker_daemon", "horovod_bench", "kubernetes_daemons", "slurm_daemons")
 _SERVICES = {*_SHARED_BY_A_WORKER, "apptainer", "browser", "cuda_environment", "horovod_repo"}
 _SERVICES |= {"mpirun", "own_daemon", "registry", "torch_run"}
 
