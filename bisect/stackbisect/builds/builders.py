@@ -192,7 +192,7 @@ class InPlaceBuilder:
 
     A checkout lasts only for the run: what the command reads besides the checkout is unknown, so
     its result cannot be given a cache key. With `again`, the command is run once more in the
-    checkout of that earlier build.
+    checkout of that earlier build. A `spare` checkout is turned into the revision's.
     """
 
     source: Source
@@ -200,6 +200,7 @@ class InPlaceBuilder:
     work: Path
     patches: tuple[Patch | Overlay, ...] = ()
     again: Build | None = None
+    spare: Path | None = None
     _untraceable: list[str] = field(default_factory=list, compare=False)
 
     def is_built(self, commit: str) -> bool:
@@ -252,7 +253,8 @@ def _build(
 ) -> Build:
     """Checks out the commit, and installs its wheel or else patches and compiles it."""
     started = time.monotonic()
-    builder.source.check_out(commit, checkout)
+    spare = builder.spare if isinstance(builder, InPlaceBuilder) else None
+    builder.source.check_out(commit, checkout, spare)
     if wheel := wheel_in(checkout):
         output.mkdir(exist_ok=True)
         unfit = install_wheel(wheel, output, builder.compiler.environment.contents)

@@ -337,12 +337,30 @@ class TrialRunner:
         builder = shortcuts or plain
         if commit in self._distrusted and isinstance(plain, CachedBuilder):
             builder = replace(plain, scratch=self._work / f"{commit}.output")
+        if isinstance(builder, InPlaceBuilder) and not builder.compiler.recipe.command:
+            builder = replace(builder, spare=self._spare_checkout(commit))
         build, log = self._build_alone(builder, commit)
         if tries > 1 and build.failure and build.failure.verdict is Verdict.BUILD_FAILED:
             self._context.progress.say(f"{self._label(commit)} did not build; trying once more")
             return self._build_anew(commit, tries - 1)
         self._distrusted.discard(commit)
         return build, log
+
+    def _spare_checkout(self, commit: str) -> Path | None:
+        """Gives up the checkout that ran last, if its check left no trace in it.
+
+        A revision that runs again, as in a confirmation, gets a checkout of its own.
+        """
+        last = self._last_run
+        if not last or commit in self._scopes or not self._revision_turns[last].acquire(False):
+            return None
+        try:
+            if not (last in self._pristine and self._pristine[last].is_untouched()):
+                return None
+            del self._pristine[last], self._builds[last]
+            return (self._work / last).rename(self._work / f"{commit}.spare")
+        finally:
+            self._revision_turns[last].release()
 
     def _id(self, commit: str) -> str:
         return self._known_as[commit][0] if commit in self._known_as else commit

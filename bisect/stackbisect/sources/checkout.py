@@ -24,7 +24,7 @@ from stackbisect.sources.mirror import (
 )
 from stackbisect.sources.origin import MirrorOrigin
 from stackbisect.sources.repository import GIT_SETTINGS, GIT_VARIABLES, SUBMODULE_MODE, Repository
-from stackbisect.storage.cache.files import work_directory
+from stackbisect.storage.cache.files import remove_tree, work_directory
 from stackbisect.system import network
 from stackbisect.system.process import Command, Completed, run
 from stackbisect.system.redaction import redact
@@ -52,10 +52,23 @@ class _Submodule:
 
 
 def check_out(
-    mirror: Repository, commit: str, destination: Path, base_url: str, local: Path | None
+    mirror: Repository,
+    commit: str,
+    destination: Path,
+    base_url: str,
+    local: Path | None,
+    spare: Path | None = None,
 ) -> None:
-    """Checks out a commit with its submodules and LFS content. `local` is the user's clone, which
-    may have them and so save a download."""
+    """Checks out a commit with its submodules and LFS content.
+
+    `local` is the user's clone, which may have them and so save a download. `spare` is a checkout
+    of another commit, which is used up: where it can be, only the files that differ are written.
+    """
+    if spare and _can_switch(spare, commit):
+        spare.rename(destination)
+        Repository(destination).git("clean", "-qffdx")
+    elif spare:
+        remove_tree(spare)
     _check_out_without_submodules(mirror, commit, destination, base_url, local)
     for submodule in _submodules(mirror, commit, base_url, local):
         local_copy = _local_copy(local, submodule)
@@ -101,8 +114,21 @@ def _check_out_without_submodules(
     mirror: Repository, commit: str, destination: Path, base_url: str, local: Path | None
 ) -> None:
     _borrow_objects(mirror, destination)
-    Repository(destination).git("checkout", "--quiet", "--detach", commit, "--")
+    Repository(destination).git("checkout", "--quiet", "--force", "--detach", commit, "--")
     _replace_lfs_pointers(destination, mirror, base_url, local)
+
+
+def _can_switch(checkout: Path, commit: str) -> bool:
+    """Returns whether git would leave just the files that a new checkout of the commit has.
+
+    It keeps what is in a submodule, and does not write a file again when its attributes change.
+    """
+    repository, attributes = Repository(checkout), ":(glob)**/.gitattributes"
+    return (
+        not (checkout / ".gitmodules").exists()
+        and repository.ask("diff", "--quiet", commit, "--", attributes) is not None
+        and not repository.records("ls-files", "--", ":(attr:filter=lfs)")
+    )
 
 
 def _borrow_objects(mirror: Repository, destination: Path) -> None:
@@ -113,6 +139,7 @@ def _borrow_objects(mirror: Repository, destination: Path) -> None:
     (git_directory / "objects/info/alternates").write_bytes(bytes(mirror.path / "objects") + b"\n")
     with (git_directory / "config").open("a") as config:
         config.write(_WITHOUT_LFS_FILTER)
+    (git_directory / "shallow").unlink(missing_ok=True)
     if (mirror.path / "shallow").exists():
         shutil.copy(mirror.path / "shallow", git_directory)
     # Builds take their version from `git describe`.

@@ -19,6 +19,7 @@ from stackbisect.sources.mirror import (
     open_mirror,
     pinned,
     reach,
+    seed,
     shallow_boundary,
 )
 from stackbisect.sources.origin import spellings, unknown_revision
@@ -124,6 +125,8 @@ class LocalOrigin:
         raise unknown_revision(name, known, self.description, upstream.advice)
 
     def _copy(self, commit: str) -> str:
+        if self._upstream is None:
+            seed(self.mirror, self._clone, Path(self._location, "objects"), commit)
         refspecs = [pinned(commit), ALL_TAGS]
         # Tags that a shallow clone lacks may have come from its remote.
         fetched = fetch(self.mirror, self._location, refspecs, prune=self._upstream is None)

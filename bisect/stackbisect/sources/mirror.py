@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from stackbisect.config.project import is_url
+from stackbisect.model.errors import InfraError
 from stackbisect.sources.repository import GIT_SETTINGS, GIT_VARIABLES, Repository
 from stackbisect.storage.cache.entries import Growing, fill_once
 from stackbisect.storage.cache.files import cache_directory, content_key, locked
@@ -61,8 +63,22 @@ def fetch(
     options = ["--quiet", "--no-tags", "--update-shallow", "--recurse-submodules=no"]
     options += ["--prune" if prune else "--no-prune", *([_WHOLE_HISTORY] if deepen else [])]
     with locked(mirror.path):
+        mirror.forget_labels()
         argv = ["fetch", *options, "--", location, *refspecs]
         return _with_retries(mirror.path, lambda: _transfer(mirror.path, argv, _FETCH_SECONDS))
+
+
+def seed(mirror: Repository, clone: Repository, objects: Path, commit: str) -> None:
+    """Packs the history of a commit and of the clone's tags into a mirror that is still empty.
+
+    A fetch would unpack every delta to index it, which takes most of its time. After this it finds
+    nothing to transfer. If this fails, it transfers everything, and reports what is wrong.
+    """
+    with locked(mirror.path), suppress(InfraError):
+        if not mirror.git("for-each-ref", "--count=1"):
+            tips = f"{commit}\n{clone.git('rev-parse', '--tags')}\n".encode()
+            pack = ("pack-objects", "--quiet", "--revs", "--delta-base-offset", "objects/pack/pack")
+            mirror.exchange(*pack, feed=tips, GIT_ALTERNATE_OBJECT_DIRECTORIES=str(objects))
 
 
 def untrusted_tags(url: str) -> list[str] | None:
@@ -81,6 +97,7 @@ def fetch_untrusted(mirror: Repository, url: str, tags: Sequence[str]) -> Comple
     refspecs = [f"+refs/tags/{tag}:refs/tags/{tag}" for tag in tags]
     argv = [*_UNTRUSTED_SETTINGS, "fetch", *options, "--", url, *refspecs]
     with locked(mirror.path):
+        mirror.forget_labels()
         _clear_locks(mirror.path)
         return _transfer(mirror.path, argv, _UNTRUSTED_FETCH_SECONDS, trusted=False)
 

@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -99,6 +99,7 @@ class Repository:
     """A git repository on this machine. It holds no open process, so threads may share it."""
 
     path: Path
+    _labels: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     def git(self, *arguments: str, stdin: IO[bytes] | None = None, **variables: str) -> str:
         """Runs a git command, and returns its output less the last newline. Raises if it fails."""
@@ -158,8 +159,14 @@ class Repository:
 
     def label(self, commit: str) -> str:
         """Returns the commit's highest tag, or else its short ID."""
-        tags = self.git("tag", "--no-column", "--sort=-version:refname", "--points-at", commit)
-        return tags.splitlines()[0] if tags else commit[:10]
+        if commit not in self._labels:
+            tags = self.git("tag", "--no-column", "--sort=-version:refname", "--points-at", commit)
+            self._labels[commit] = tags.splitlines()[0] if tags else commit[:10]
+        return self._labels[commit]
+
+    def forget_labels(self) -> None:
+        """Makes `label` ask git again, as it must once tags have changed."""
+        self._labels.clear()
 
     def describe(self, commit: str) -> CommitInfo:
         # GitPython's Commit garbles Latin-1 messages, and gives parents that a shallow clone lacks.

@@ -82,8 +82,9 @@ class Source:
             return ".".join(filter(None, map(found.groupdict().get, ("major", "minor", "patch"))))
         return found[found.lastindex or 0] if found else None
 
-    def check_out(self, commit: str, destination: Path) -> None:
-        check_out(self.mirror, commit, destination, self.origin.submodule_base, self.origin.local)
+    def check_out(self, commit: str, destination: Path, spare: Path | None = None) -> None:
+        origin = self.origin
+        check_out(self.mirror, commit, destination, origin.submodule_base, origin.local, spare)
 
 
 def open_source(

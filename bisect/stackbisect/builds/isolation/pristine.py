@@ -27,8 +27,11 @@ class Pristine:
         self._remake = remake or partial(_copy, _backup_of(directory), directory)
         self._listing = _list(directory)
 
+    def is_untouched(self) -> bool:
+        return _list(self._directory) == self._listing
+
     def restore(self) -> None:
-        if _list(self._directory) != self._listing:
+        if not self.is_untouched():
             self._remake()
             self._listing = _list(self._directory)
 

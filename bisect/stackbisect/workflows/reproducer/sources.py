@@ -131,7 +131,7 @@ def _cut_off_history(checkout: Path, commit: str) -> None:
     (git / "packed-refs").write_bytes(f"{tags}\n".lstrip().encode(errors="surrogateescape"))
     (git / "shallow").write_text(f"{commit}\n")
     remove_tree(git / "logs")
-    repository.git("repack", "-a", "-d", "-q", "--window=0")
+    repository.git("-c", "pack.compression=1", "repack", "-a", "-d", "-q", "--window=0")
     (git / "objects/info/alternates").unlink()
 
 
