@@ -27,6 +27,7 @@ class JobRequest:
     `run` names the run, and `key` the launch: both are the same when the run is resumed. The nodes
     come from `among`, or from all if that is empty. If `alone`, no other launch shares them. The
     job ends by itself after `seconds`. `image` holds the cell's environment, if there is one.
+    It gets no node to `avoid`, which matters where the nodes cannot be listed.
     """
 
     run: str
@@ -37,6 +38,7 @@ class JobRequest:
     among: tuple[str, ...] = ()
     alone: bool = False
     image: str | None = None
+    avoid: tuple[str, ...] = ()
 
 
 class Channel(Protocol):
@@ -98,6 +100,13 @@ class Cluster(Protocol):
     @property
     def assigns_gpus(self) -> bool:
         """Whether a job sees only its own GPUs. If not, it must lease them on each node."""
+
+    @property
+    def runs_images(self) -> bool:
+        """Whether a job can run in the `image` of its request."""
+
+    def gpus_on(self, name: str) -> int | None:
+        """Returns how many GPUs it can assign on a node, or None if it cannot say."""
 
     def node_names(self) -> Sequence[str]:
         """Returns the nodes that a job may get. Raises UsageError if they cannot be listed."""
