@@ -8,6 +8,7 @@ from stackbisect.executors.fleet import Fleet
 from stackbisect.executors.local import LocalExecutor
 from stackbisect.executors.remote.cluster import Cluster
 from stackbisect.executors.slurm.executor import SlurmExecutor, describe_slurm_job
+from stackbisect.executors.slurm.fleet import SlurmFleet
 from stackbisect.model.progress import Progress
 
 CLUSTERS: dict[str, Callable[[ExecutorOptions, Progress], Cluster]] = {}
@@ -28,7 +29,9 @@ EXECUTORS: dict[str, Callable[[ExecutorOptions, Progress], Executor]] = {
 }
 """Each entry makes its executor, or raises UsageError for options that it cannot honour."""
 
-FLEETS: dict[str, Callable[[ExecutorOptions, Progress], Fleet]] = {}
+FLEETS: dict[str, Callable[[ExecutorOptions, Progress], Fleet]] = {
+    "slurm": SlurmFleet.from_options,
+}
 
 DRY_RUNS: dict[str, Callable[[ExecutorOptions, Progress], str]] = {
     "slurm": describe_slurm_job,

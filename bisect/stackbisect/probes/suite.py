@@ -24,6 +24,7 @@ from stackbisect.suite.launch.launchers import for_srun
 from stackbisect.suite.settings import DEFAULT_RANKS, Settings
 from stackbisect.system.process import Completed
 
+WORK = "STACKBISECT_WORK"
 _PACKAGE = Path(__file__).parents[1] / "suite"
 _HEADER = '''\
 #!/usr/bin/env python3
@@ -110,7 +111,7 @@ def run_suite(
         flags.append(f"--slurm={json.dumps(slurm)}")
     python = target.environment.contents.python
     argv = [python, str(file), f"--result={result}", "--verbose", *flags, *given, *arguments]
-    variables = {**target.variables, "STACKBISECT_WORK": str(target.scratch)}
+    variables = {**target.variables, WORK: str(target.scratch)}
     inner = replace(target, variables=variables, timeout=_LAST_RESORT_SECONDS + target.timeout)
     result.unlink(missing_ok=True)
     completed = inner.run(argv, reads=[file.parent, *reads])

@@ -125,7 +125,8 @@ def _run_job(directory: Path, spec: JobSpec, names: list[str], job: str) -> JobR
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     result = _inspect_nodes(directory, spec, steps, job)
     kinds = {Hardware.of(node.host, spec.with_gpus) for node in result.nodes}
-    if spec.work and kinds == {spec.work.hardware} and not (result.why_lost or result.error):
+    suits = spec.work and (spec.work.hardware is None or kinds == {spec.work.hardware})
+    if spec.work and suits and not (result.why_lost or result.error):
         completed, why_lost = _run_command(directory, spec.work, steps)
         if not completed.ok:
             time.sleep(_SECONDS_FOR_A_SIGNAL)  # Slurm may have signalled the command first.

@@ -6,8 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from stackbisect.config.slurm import Request
-from stackbisect.executors.slurm.jobs import JobCommand, JobResult, JobSpec
-from stackbisect.executors.slurm.nodes import NodeSelection
+from stackbisect.executors.slurm.jobs import Hardware, JobCommand, JobResult, JobSpec
 from stackbisect.runtimes.base import Contents, Environment, Task
 from stackbisect.suite.launch.launchers import launcher_variables
 from stackbisect.system.process import KEPT_CHARACTERS, Command, Completed, LineHandler
@@ -22,12 +21,12 @@ class JobEnvironment:
     def __init__(
         self,
         inner: Environment,
-        selection: NodeSelection,
+        hardware: Hardware | None,
         request: Request,
         own_srun: bool,
         submit: Callable[[JobSpec], JobResult],
     ) -> None:
-        self._inner, self._selection, self._request = inner, selection, request
+        self._inner, self._hardware, self._request = inner, hardware, request
         self._own_srun, self._submit = own_srun, submit
         self.result: JobResult | None = None
 
@@ -41,7 +40,7 @@ class JobEnvironment:
         request = self._request
         command = self.wrap_command(task, bool(request.gpus))
         work = JobCommand(
-            command, len(command.argv) - len(task.argv), self._selection.hardware, self._own_srun
+            command, len(command.argv) - len(task.argv), self._hardware, self._own_srun
         )
         paths = tuple(it for it in (task.cwd, *task.reads, *task.writes) if it.exists())
         logged = log.stat().st_size if log and log.exists() else 0

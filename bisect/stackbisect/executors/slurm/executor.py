@@ -21,21 +21,21 @@ from stackbisect.executors.slurm.nodes import NodeInventories, NodeSeen, NodeSel
 from stackbisect.executors.slurm.spool import JobKey, JobSpool
 from stackbisect.executors.slurm.submission import (
     Allocation,
-    LostJobError,
     NoSuchNodesError,
     Queue,
     Submitter,
+    raise_if_spoiled,
+    retrying,
 )
 from stackbisect.journal.directory import RunDirectory
-from stackbisect.model.errors import ExitCode, InfraError, UsageError
+from stackbisect.model.errors import InfraError, UsageError
 from stackbisect.model.progress import Progress
 from stackbisect.probes.commands import ShellCommand
 from stackbisect.probes.suite import observe_all
 from stackbisect.storage.cache.files import cache_directory, content_key, remove_tree
 from stackbisect.suite.settings import DEFAULT_RANKS
-from stackbisect.system.process import pause
 
-_ANY_GPU = "any"  # In place of a UUID, since Slurm chooses the GPUs when the job starts.
+ANY_GPU = "any"  # In place of a UUID, since Slurm chooses the GPUs when the job starts.
 _MOST_MISSES = 2  # After so many jobs on other hardware, only nodes that were seen are asked for.
 Result = TypeVar("Result")
 
@@ -63,7 +63,7 @@ class SlurmExecutor:
 
     @classmethod
     def from_options(cls, options: ExecutorOptions, progress: Progress) -> Self:
-        _check_options(options)
+        check_options(options)
         return cls(load_slurm_file(options.config), options.nodes, progress)
 
     @contextmanager
@@ -94,7 +94,7 @@ class SlurmExecutor:
             return GpuAccess(why_not=selection)
         if (there := gpu_access(cell, selection.host)).why_not:
             return there
-        return GpuAccess((_ANY_GPU,) * selection.gpus * self._nodes)
+        return GpuAccess((ANY_GPU,) * selection.gpus * self._nodes)
 
     def run(self, launch: Launch, placement: Placement) -> Placed:
         return self._retrying(partial(self._run_once, launch, placement), launch.log)
@@ -135,13 +135,13 @@ class SlurmExecutor:
         key = JobKey(f"{trial} {launch.on_gpus}", target.scratch)
         environment = JobEnvironment(
             target.environment,
-            selection,
+            selection.hardware,
             request,
             own_srun=isinstance(launch.probes[0], ShellCommand),
             submit=lambda spec: self._run_job(request, spec, key, launch.log, placement.run),
         )
         target = replace(
-            target, environment=environment, gpus=(_ANY_GPU,) * request.gpus, in_a_job=True
+            target, environment=environment, gpus=(ANY_GPU,) * request.gpus, in_a_job=True
         )
         if request.nodes > 1:
             target = replace(target, settings=replace(target.settings, launcher="srun"))
@@ -174,6 +174,7 @@ class SlurmExecutor:
         """Submits the job until it lands on the right hardware, and returns its completed result.
         Raises LostJobError if it was cut short."""
         assert spec.work
+        assert spec.work.hardware
         spool, inventory, misses = self._spools[run.path], self._inventories.of(request), 0
         result = spool.take_earlier_result(key, log)
         while not (result and result.completed):
@@ -191,12 +192,7 @@ class SlurmExecutor:
         self, result: JobResult, request: Request, among: Sequence[str], run: RunDirectory
     ) -> None:
         """Records the job's nodes in the inventory, or raises what went wrong on them."""
-        if result.why_lost:
-            raise LostJobError(f"Slurm job {result.job} {result.why_lost.rstrip('.')}.")
-        if error := result.error:
-            if error.exit_code is ExitCode.INFRASTRUCTURE:  # Another job may fare better.
-                raise LostJobError(error.cause, error.remedy)
-            raise error.as_exception()
+        raise_if_spoiled(result)
         for node in result.nodes:
             if self._inventories.record(seen := NodeSeen(request.choice, request.holds_gpus, node)):
                 run.journal.append(seen)
@@ -205,23 +201,12 @@ class SlurmExecutor:
                 raise NoSuchNodesError(f"it went to {node.name}, which was excluded")
 
     def _retrying(self, attempt: Callable[[], Result], log: Path | None = None) -> Result:
-        """Calls `attempt`, and again after each lost job, up to the Slurm file's `retries`."""
-        for number in range(self._retries):
-            try:
-                return attempt()
-            except LostJobError as error:
-                line = f"infra: {error.cause.rstrip('.')}; trying again"
-                self._progress.say(line)
-                if log:
-                    with log.open("a", encoding="utf-8", errors="replace") as file:
-                        file.write(f"{line}\n")
-                pause(min(60, number**3))
-        return attempt()
+        return retrying(attempt, self._retries, self._progress, log)
 
 
 def describe_slurm_job(options: ExecutorOptions, progress: Progress) -> str:
     """Returns the sbatch command of a trial in each pool of the Slurm file."""
-    _check_options(options)
+    check_options(options)
     ranks = (options.ranks or max(options.nodes, DEFAULT_RANKS)) // options.nodes
     gpus = (options.gpus or 0) // options.nodes or ranks
     samples = load_slurm_file(options.config).samples(options.nodes)
@@ -229,7 +214,7 @@ def describe_slurm_job(options: ExecutorOptions, progress: Progress) -> str:
     return "\n".join(shlex.join(["sbatch", *it.options]) for it in requests)
 
 
-def _check_options(options: ExecutorOptions) -> None:
+def check_options(options: ExecutorOptions) -> None:
     """Raises UsageError for flags that cannot work on a cluster."""
     if options.runtime == "docker":
         raise UsageError(

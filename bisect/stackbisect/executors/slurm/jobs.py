@@ -40,7 +40,7 @@ class Hardware:
 
 @dataclass(frozen=True)
 class JobCommand:
-    """The command that a job runs, provided that its nodes have this `hardware`.
+    """The command that a job runs, provided that its nodes have this `hardware`, if any is given.
 
     Its first `prefix_length` words enter the cell's environment, so each rank starts with them too.
     With `own_srun`, the command gets the job's variables and starts any ranks itself.
@@ -48,7 +48,7 @@ class JobCommand:
 
     command: Command
     prefix_length: int
-    hardware: Hardware
+    hardware: Hardware | None
     own_srun: bool = False
 
 

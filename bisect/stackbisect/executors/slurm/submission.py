@@ -7,16 +7,16 @@ import re
 import shlex
 import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from stackbisect.config.slurm import Pool, Request
 from stackbisect.executors.slurm import commands
 from stackbisect.executors.slurm.commands import ListedNode, QueuedJob, Steps, cancel, error_message
 from stackbisect.executors.slurm.jobs import AGENT_LOG, RESULT, JobResult, agent_command, read
-from stackbisect.model.errors import InfraError, UsageError
+from stackbisect.model.errors import ExitCode, InfraError, UsageError
 from stackbisect.model.progress import Progress
 from stackbisect.model.wording import count, duration
 from stackbisect.suite.launch.launchers import for_srun
@@ -24,6 +24,8 @@ from stackbisect.system.host import Node
 from stackbisect.system.leftovers import MARK
 from stackbisect.system.process import Command, pause, run
 from stackbisect.system.redaction import shortened
+
+Result = TypeVar("Result")
 
 
 class LostJobError(InfraError):
@@ -39,6 +41,33 @@ class NoSuchNodesError(InfraError):
     def __init__(self, why: str) -> None:
         super().__init__(f"Slurm has no nodes for the job: {why}.", "See docs/slurm.md.")
         self.why = why
+
+
+def raise_if_spoiled(result: JobResult) -> None:
+    """Raises what went wrong on a job's nodes, if anything did."""
+    if result.why_lost:
+        raise LostJobError(f"Slurm job {result.job} {result.why_lost.rstrip('.')}.")
+    if error := result.error:
+        if error.exit_code is ExitCode.INFRASTRUCTURE:  # Another job may fare better.
+            raise LostJobError(error.cause, error.remedy)
+        raise error.as_exception()
+
+
+def retrying(
+    attempt: Callable[[], Result], retries: int, progress: Progress, log: Path | None
+) -> Result:
+    """Calls `attempt`, and again after each lost job, up to the Slurm file's `retries`."""
+    for number in range(retries):
+        try:
+            return attempt()
+        except LostJobError as error:
+            line = f"infra: {error.cause.rstrip('.')}; trying again"
+            progress.say(line)
+            if log:
+                with log.open("a", encoding="utf-8", errors="replace") as file:
+                    file.write(f"{line}\n")
+            pause(min(60, number**3))
+    return attempt()
 
 
 class Submitter(Protocol):
