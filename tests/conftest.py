@@ -20,6 +20,7 @@ pytest_plugins = [
     "tests.runtimes.docker.slim_cell",
     "tests.support.skips",
     "tests.support.slurm",
+    "tests.support.sshd",
     "tests.support.stacks",
     "tests.support.workers",
 ]
