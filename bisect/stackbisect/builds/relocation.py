@@ -55,11 +55,11 @@ def relocate(output: Path, mapping: PathMap, on_path: Sequence[str]) -> tuple[st
             if b"\0" in data:
                 directories += _library_directories(path.name, data, mapping, on_path)
             else:
-                _rewrite(path, _relocated_text(data, mapping))
+                _rewrite(path, relocated_text(data, mapping))
     return tuple(dict.fromkeys(directories))
 
 
-def _relocated_text(data: bytes, mapping: PathMap) -> bytes:
+def relocated_text(data: bytes, mapping: PathMap) -> bytes:
     """Returns a text file with its paths replaced, and a shebang line that still works."""
     moved = mapping.applied(data)
     first_line = moved.partition(b"\n")[0]

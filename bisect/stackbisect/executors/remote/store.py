@@ -1,0 +1,211 @@
+"""Our directory on a node: the trees that it keeps, and a work directory for each launch.
+
+id                    tells apart the directories of nodes, some of which may share one
+trees/KEY             a tree, which appears whole, by a rename
+trees/KEY.list        a signature for each of its files
+trees/KEY.used        touched at each use
+trees/FAMILY.latest   the key of the newest tree of a family, which the next is made from
+work/NAME/uses        the keys that a launch uses, which keeps them from expiring
+"""
+
+import json
+import os
+import platform
+import re
+import shlex
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Self
+
+from stackbisect.executors.remote import listing
+from stackbisect.executors.remote.cluster import Machine, NodeLostError
+from stackbisect.executors.remote.packing import END, Packer, small_file
+from stackbisect.executors.remote.transfer import RECEIVE, NodeFullError, ask, framed
+from stackbisect.executors.remote.trees import Tree
+from stackbisect.storage.cache.files import content_key
+from stackbisect.system.process import raise_if_cancelled
+
+_DAYS_KEPT = 7
+_DEFAULT = '"${XDG_CACHE_HOME:-$HOME/.cache}/stackbisect-node"'
+# A path is put into users' shell commands and search paths, where these would change its meaning.
+_PLAIN_PATH = re.compile(r"/[\w./@+-]*")
+_FUNCTIONS = f"""
+umask 077
+LC_ALL=C; export LC_ALL
+{RECEIVE}
+remove() {{ rm -rf "$@" 2>/dev/null || {{ chmod -R u+rwX "$@" && rm -rf "$@"; }}; }}
+unpack() {{
+    rm -f "$work/whole"
+    {{ receive && : >"$work/whole"; }} | (cd "$1" && tar -xof -) && [ -e "$work/whole" ]
+}}
+expire() {{
+    for old in $(find work/* -prune -mtime +{_DAYS_KEPT} 2>/dev/null); do remove "$old"; done
+    for used in $(find trees/*.used -prune "$@" 2>/dev/null); do
+        tree=${{used%.used}}
+        grep -qs "${{tree#trees/}}" work/*/uses && continue
+        mv "$tree" "$work/expired" 2>/dev/null && remove "$work/expired"
+        rm -f "$tree.list" "$used"
+    done
+    find trees/*.latest -prune -mtime +{_DAYS_KEPT} -exec rm -f {{}} + 2>/dev/null
+    :
+}}
+"""
+_OPEN = """
+mkdir -p {top} && cd {top} && mkdir -p trees "$work" && touch "$work" || exit
+[ -s id ] || {{ echo {token} >id.{token} && mv id.{token} id; }} || exit
+if [ -z "$(find swept -mtime -1 2>/dev/null)" ]; then touch swept; expire -mtime +{days}; fi
+pwd -P; cat id; uname -m
+for path in {paths}; do if [ -e "$path" ]; then echo yes; else echo no; fi; done
+"""
+_RESERVE = """
+echo {keys} >>"$work/uses" || exit
+for key in {keys}; do touch "trees/$key.used" || exit; [ -d "trees/$key" ] || echo "$key"; done
+"""
+_LATEST = """
+[ -d trees/{key} ] && exec echo {key}
+read -r key 2>/dev/null <trees/{family}.latest && echo "$key" >>"$work/uses" || exit 0
+if [ -d "trees/$key" ]; then echo "$key"; cat "trees/$key.list" 2>/dev/null || :; fi
+"""
+_COPY = """
+part=$work/part.{token}
+trap 'remove "$part"' EXIT
+trap 'exit 1' HUP PIPE TERM
+mkdir "$part" && receive >"$part/gone" || exit
+if [ -n "{base}" ]; then
+    {linking} && cp -al trees/{base} "$part/{key}" 2>/dev/null ||
+        {{ remove "$part/{key}" && cp -RPp trees/{base} "$part/{key}"; }} || exit
+    (cd "$part/{key}" && xargs -0 rm -rf <../gone) || exit
+fi
+mkdir -p "$part/{key}" && unpack "$part" || exit
+if mv "$part/{key}" trees/ 2>/dev/null; then mv "$part/list" trees/{key}.list; fi
+[ -d trees/{key} ] && echo {key} >"$part/latest" && mv "$part/latest" trees/{family}.latest
+"""
+
+_copying: defaultdict[tuple[str, str], threading.Lock] = defaultdict(threading.Lock)
+_stamps: dict[tuple[str, str, Tree, str], bool] = {}
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A tree as a node keeps it. Trees of one `family` share files that have the same signature.
+
+    With `hard_links`, they do so on the disk too. That is only for trees in which nothing runs.
+    """
+
+    key: str
+    family: str
+    root: Path
+    files: Mapping[str, str]
+    packer: Callable[[], Packer]
+    hard_links: bool = False
+
+
+@dataclass(frozen=True)
+class NodeStore:
+    """Our directory `top` on a node, as one launch uses it. `work` is the launch's, inside it."""
+
+    machine: Machine
+    top: str
+    identity: str
+    work: str
+    processor: str
+
+    @classmethod
+    def open(cls, machine: Machine, name: str, paths: Sequence[Path]) -> tuple[Self, set[Path]]:
+        """Makes the directories and deletes what has expired. Returns those `paths` that exist."""
+        work = f"work/{content_key(name, machine.name)[:12]}"
+        script = _OPEN.format(
+            top=shlex.quote(machine.directory) if machine.directory else _DEFAULT,
+            token=os.urandom(8).hex(),
+            days=_DAYS_KEPT,
+            paths=shlex.join(map(str, paths)),
+        )
+        answer = ask(machine, "making a directory", f"work={work}\n{_FUNCTIONS}{script}")
+        top, identity, processor, *found = os.fsdecode(answer).splitlines()
+        if not _PLAIN_PATH.fullmatch(top):
+            raise NodeLostError(
+                f"Commands cannot be run from {top} on {machine.name}, as its name needs quotes.",
+                "Keep the copies in a directory with a plain name.",
+                [machine.name],
+            )
+        present = {path for path, said in zip(paths, found, strict=False) if said == "yes"}
+        return cls(machine, top, identity, work, processor), present
+
+    @property
+    def runs_our_binaries(self) -> bool:
+        return self.processor == platform.machine()
+
+    def script(self, text: str) -> str:
+        """Returns a script that starts in our directory, and has `$work` and the functions."""
+        return f"cd {self.top} || exit\nwork={self.work}\n{_FUNCTIONS}{text}"
+
+    def ask(self, doing: str, text: str, sent: Callable[[], Iterable[bytes]] = tuple) -> bytes:
+        """Runs a script. If the disk is full, it deletes the unused trees and tries once more."""
+        with suppress(NodeFullError):
+            return ask(self.machine, doing, self.script(text), sent())
+        return ask(self.machine, doing, self.script(f"expire\n{text}"), sent())
+
+    def alike(self, trees: Sequence[Tree], python: str) -> list[Tree]:
+        """Returns the trees that the node has at the same paths, as on a shared file system.
+
+        The node's copy of `python` tells, so there are none if it lacks that.
+        """
+
+        def question(tree: Tree) -> tuple[str, str, Tree, str]:
+            return self.identity, self.machine.name, tree, tree.stamp
+
+        if new := [it for it in trees if question(it) not in _stamps]:
+            program = [python, "-ISB", "-c", Path(listing.__file__).read_text()]
+            arguments = json.dumps([(str(it.root), it.members, it.skipped) for it in new])
+            script = f"receive | {shlex.join(program)} 2>/dev/null || :"
+            answer = self.ask(
+                "comparing files", script, lambda: framed([f"{arguments}\n".encode()])
+            )
+            theirs = answer.decode(errors="replace").split()
+            for index, tree in enumerate(new):
+                _stamps[question(tree)] = theirs[index : index + 1] == [tree.stamp]
+        return [it for it in trees if _stamps[question(it)]]
+
+    def keep(self, parcels: Sequence[Parcel]) -> None:
+        """Copies those that the node lacks, and keeps them all until the launch is removed."""
+        keys = " ".join(it.key for it in parcels)
+        missing = self.ask("listing its copies", _RESERVE.format(keys=keys)).split() if keys else []
+        for parcel in parcels:
+            if parcel.key.encode() in missing:
+                turn = _copying[self.identity, parcel.key]  # Nodes may share their home.
+                while not turn.acquire(timeout=0.2):
+                    raise_if_cancelled()
+                try:
+                    self._copy(parcel)
+                finally:
+                    turn.release()
+
+    def _copy(self, parcel: Parcel) -> None:
+        """Copies a tree, less what the newest of its family has already."""
+        doing, names = f"copying {parcel.root}", {"key": parcel.key, "family": parcel.family}
+        first, _, listed = self.ask(doing, _LATEST.format(**names)).partition(b"\n")
+        base, theirs = first.decode(errors="replace"), {}
+        if base == parcel.key:
+            return
+        with suppress(ValueError, TypeError):
+            theirs = dict(json.loads(listed)) if re.fullmatch("[0-9a-f]+", base) else {}
+        gone = [f"./{name}\0" for name, it in theirs.items() if parcel.files.get(name) != it]
+        removals = os.fsencode("".join(gone) or "../none\0")
+
+        def archive() -> Iterator[bytes]:
+            packer = parcel.packer()
+            for name, signature in parcel.files.items():
+                if theirs.get(name) != signature:
+                    yield from packer.member(parcel.root / name, f"{parcel.key}/{name}")
+            # What was rewritten holds this tree's path, so it is of no use to the next.
+            changed = {name.partition("/")[2]: "" for name in packer.rewritten}
+            yield small_file("list", json.dumps({**parcel.files, **changed}).encode()) + END
+
+        names["linking"] = "true" if parcel.hard_links else "false"
+        script = _COPY.format(base=base if theirs else "", token=os.urandom(4).hex(), **names)
+        self.ask(doing, script, lambda: chain(framed([removals]), framed(archive())))
