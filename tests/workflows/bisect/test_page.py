@@ -60,6 +60,7 @@ def test_the_first_screen_has_the_answer_without_javascript(ran, history, open_r
     assert history[1][7] in page.inner_text(".culprit")
     assert page.inner_text(".confidence").startswith("99.")
     assert page.inner_text(".diff .place") == f"{PATH}:2"
+    assert page.inner_text(".diff .context").strip() == "fine"
     assert page.locator(".diff .added").bounding_box()["y"] < screen["height"] - 30
     for name in ("fix.patch", "report.md"):
         link = page.get_by_role("link", name=name).first.get_attribute("href")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 
 from stackbisect.journal.events.trials import TrialRan
 from stackbisect.journal.journal import Journal, stored_as
@@ -235,26 +236,39 @@ class Line:
 
 
 @dataclass(frozen=True)
+class Context:
+    """The lines of the culprit's file just before and after a changed one."""
+
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Lines:
-    """A set of `count` changed lines, of which the first are `listed`."""
+    """`count` changed lines, of which the first are `listed`. If few, each has a `context`."""
 
     count: int
     file_count: int
     listed: tuple[Line, ...] = ()
+    context: tuple[Context, ...] = ()
 
-    def as_diff(self) -> Iterator[tuple[str, str]]:
-        """Yields each row's mark and text: "@" for a place, "-" or "+" for a line, or no mark."""
+    def as_diff(self, with_context: bool = False) -> Iterator[tuple[str, str]]:
+        """Yields each row's mark and text. The mark is "@" for a place, "-" or "+" for a changed
+        line, " " for context, or empty."""
+        contexts = chain(self.context if with_context else (), repeat(Context()))
         follows: tuple[str, bool, int | None] | None = None
-        for line in self.listed:
+        for line, context in zip(self.listed, contexts, strict=False):
             removed = line.change is EditKind.REMOVED
             if line.line is None:
                 yield "@", f"{line.path}: {line.text}"
                 continue
             if follows != (line.path, removed, line.line):
                 yield "@", f"{line.path}:{line.line}"
+            yield from ((" ", text) for text in context.before)
             if line.was is not None:
                 yield "-", line.was
             yield "-" if removed else "+", line.text
+            yield from ((" ", text) for text in context.after)
             follows = (line.path, removed, line.line + 1)
         if self.count > len(self.listed):
             yield "", f"and {self.count - len(self.listed)} more"

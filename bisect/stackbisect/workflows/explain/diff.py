@@ -6,11 +6,11 @@ How suspect a change looks orders the trials, and decides nothing.
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, islice
 from pathlib import PurePosixPath
 
-from stackbisect.journal.events.bisection import BuildsCompared, Line, Lines
+from stackbisect.journal.events.bisection import BuildsCompared, Context, Line, Lines
 from stackbisect.model.observation import Observation
 from stackbisect.model.wording import count
 from stackbisect.search.shrink.judges import Side
@@ -23,7 +23,7 @@ from stackbisect.workflows.explain.coherence import Coherence
 from stackbisect.workflows.explain.names import Ties
 from stackbisect.workflows.explain.trials import PartTrials
 
-_LISTED = 500
+_LISTED, _CONTEXT = 500, 3
 _DEFERRED = 0.05
 _READABLE = 100  # The changes of an answer that is worth having as it is.
 _GAIN = 0.75  # Of its size: what a smaller answer must come down to for the search to be paying.
@@ -31,12 +31,29 @@ _LONGEST_TEXT = 1000
 _KINDS_OF_ENTRY = {"120000": "link", "160000": "submodule"}
 
 
-def list_lines(changes: Sequence[Change]) -> Lines:
-    """Lists the lines of these changes, in the order of the diff."""
+def list_lines(changes: Sequence[Change], mirror: Repository | None = None) -> Lines:
+    """Lists the lines of these changes, in the order of the diff. `mirror` gives their context."""
     edits = [(change.file, edit) for change in changes for edit in change.edits]
     edits.sort(key=lambda it: (it[0].path, it[1].hunk or 0, it[1].new_at, it[1].old_at))
     listed = tuple(_line(file, edit) for file, edit in islice(edits, _LISTED))
-    return Lines(len(edits), len({change.file for change in changes}), listed)
+    context = _contexts(mirror, edits) if mirror and len(edits) <= _READABLE else ()
+    return Lines(len(edits), len({change.file for change in changes}), listed, tuple(context))
+
+
+def _contexts(mirror: Repository, edits: Sequence[tuple[FileDiff, Edit]]) -> Iterator[Context]:
+    """Yields the context of each edit in turn. No line is shown twice."""
+    for file, pairs in groupby(edits, lambda it: it[0]):
+        own, shown = [edit for _, edit in pairs], 0
+        text = mirror.read_blob(file.new.object) if file.new and own[-1].hunk else b""
+        lines = text.decode(errors="replace").removesuffix("\n").split("\n") if text else []
+        for edit, following in zip(own, [*(it.new_at for it in own[1:]), len(lines)], strict=True):
+            if not edit.hunk:
+                yield Context()
+                continue
+            before = lines[max(shown, edit.new_at - _CONTEXT) : edit.new_at]
+            end = edit.new_at + edit.gives_a_line
+            after = lines[end : (shown := min(end + _CONTEXT, following))]
+            yield Context(tuple(map(_plain, before)), tuple(map(_plain, after)))
 
 
 def remember_keys_in(mirror: Repository, *commits: str) -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from stackbisect.builds.builders import Build, InPlaceBuilder
 from stackbisect.builds.difference import Built, compare_builds
@@ -123,9 +124,9 @@ def _narrow(
     def record(result: Narrowed[Change]) -> None:
         nonlocal report_due
         standing = (result.minimal, result.confirmed, result.alone)
-        causes = tuple(map(list_lines, result.causes))
+        causes = tuple(list_lines(it, mirror) for it in result.causes)
         finding.run.journal.append(
-            LinesNarrowed(*about, list_lines(result.cure), *standing, causes)
+            LinesNarrowed(*about, list_lines(result.cure, mirror), *standing, causes)
         )
         if time.monotonic() >= report_due:  # For whoever watches, and in case of a kill.
             write_report(finding.run, build_report)
@@ -167,8 +168,9 @@ def _seek_twins(
     tried = find_twins(diff, trials, found.cure, look_alikes)
     guilty = edits_of(it for group in (*found.causes, *(it.twins for it in tried)) for it in group)
     unproven = [it for it in look_alikes if guilty.isdisjoint(it.edits)]
+    listed = partial(list_lines, mirror=finding.context.source.mirror)
     variants = tuple(
-        VariantTried(it.variant.name, it.variant.title, _KNOWN.get(it.fails), list_lines(it.twins))
+        VariantTried(it.variant.name, it.variant.title, _KNOWN.get(it.fails), listed(it.twins))
         for it in tried
     )
     finding.run.journal.append(TwinsSought(culprit, variants, list_lines(unproven)))
