@@ -1,6 +1,7 @@
 """A shallow clone's history is completed in the mirror, and the clone stays as it is."""
 
 import shutil
+from urllib.parse import quote
 
 import pytest
 
@@ -9,6 +10,7 @@ from stackbisect.model.errors import UsageError
 from stackbisect.sources.patches import picked
 from stackbisect.sources.repository import read_history
 from stackbisect.sources.source import open_source
+from tests.support.git_server import PASSWORD, TOKEN, USER, serving_git
 from tests.support.in_process import stackbisect
 from tests.support.quiet import Quiet
 from tests.support.repositories import Repo, snapshot
@@ -99,6 +101,55 @@ def test_a_remote_that_refuses_is_named_without_its_password(clone, tmp_path):
         with pytest.raises(UsageError, match=r"lacks commits.*absent failed") as refusal:
             source.origin.connect(source.resolve("v1.0"), source.resolve("HEAD"))
     assert "--unshallow" in refusal.value.remedy and "hunter2" not in str(refusal.value)
+
+
+WAYS_IN = ("header", "included", "global too", "helper", "address", "insteadOf", "ssh")
+
+
+def let_in(way, clone, server, tmp_path, monkeypatch):
+    """Sets the clone's remote to the private server, with credentials given in one way."""
+    url, header = f"{server.url}/remote/.git", f"http.{server.url}/.extraheader"
+    with_password = url.replace("://", f"://{USER}:{quote(PASSWORD, safe='')}@")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "global"))
+    addresses = {"address": with_password, "insteadOf": "work:it", "ssh": "forge.invalid:it"}
+    clone.git("remote", "set-url", "origin", addresses.get(way, url))
+    if way == "header":  # As actions/checkout writes it, and next as its later releases do.
+        clone.git("config", header, f"AUTHORIZATION: basic {TOKEN}")
+    elif way == "included":
+        clone.git("config", "--file", tmp_path / "secret", header, f"AUTHORIZATION: basic {TOKEN}")
+        clone.git("config", f"includeIf.gitdir:{clone.path}/.git.path", tmp_path / "secret")
+    elif way == "global too":
+        clone.git("config", "--global", header, f"AUTHORIZATION: basic {TOKEN}")
+    elif way == "helper":
+        (clone.path / ".git/it's mine").write_text(f"username={USER}\npassword={PASSWORD}\n")
+        clone.git("config", "credential.helper", '!cat ".git/it\'s mine" #')
+    elif way == "insteadOf":
+        clone.git("config", f"url.{with_password}.insteadOf", "work:it")
+    elif way == "ssh":
+        clone.git("config", "core.sshCommand", f"git upload-pack {tmp_path}/remote #")
+        clone.git("config", "ssh.variant", "simple")
+
+
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_the_clones_own_credentials_are_used_and_shown_nowhere(
+    way, remote, clone, tmp_path, monkeypatch, empty_cache
+):
+    with serving_git(tmp_path) as server:
+        let_in(way, clone, server, tmp_path, monkeypatch)
+        before = snapshot(clone.path)
+        assert source_of(clone).resolve("v1.0") == remote.commits[1]
+    assert snapshot(clone.path) == before
+    assert way == "ssh" or any("fetch" in it for it in server.command_lines)
+    seen = repr([server.command_lines, snapshot(empty_cache)])
+    assert TOKEN not in seen and "sesame" not in seen
+
+
+def test_credentials_that_are_refused_are_not_shown(clone, tmp_path):
+    with serving_git(tmp_path) as server:
+        clone.git("remote", "set-url", "origin", f"{server.url}/remote/.git")
+        clone.git("config", "http.extraheader", "AUTHORIZATION: basic ZXhwaXJlZDp0b2tlbg==")
+        ran = stackbisect("bisect", "v1.0", "HEAD", "--repo", clone.path, "--run", "true")
+    assert ran.code == 2 and "--unshallow" in ran.text and "ZXhw" not in ran.text
 
 
 def test_offline_the_remote_is_left_alone(clone, tmp_path):

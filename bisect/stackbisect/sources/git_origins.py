@@ -8,13 +8,14 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
 
-from stackbisect.config.project import is_url
 from stackbisect.model.errors import InfraError, StackbisectError, UsageError
 from stackbisect.model.progress import Progress
+from stackbisect.sources.access import access_to
 from stackbisect.sources.mirror import (
     ALL_BRANCHES,
     ALL_TAGS,
     fetch,
+    fetch_whole_history,
     is_out_of_reach,
     open_mirror,
     pinned,
@@ -36,41 +37,39 @@ class Upstream:
     """The remote of a shallow clone. It is contacted only when a revision or a range needs it, and
     not again after a failure."""
 
-    def __init__(self, clone: Repository, progress: Progress | None) -> None:
-        self._progress = progress
+    def __init__(self, clone: Repository, mirror: Repository, progress: Progress | None) -> None:
+        self._mirror, self._progress = mirror, progress
         remotes = clone.git("remote").split()
         self.remote = "origin" if "origin" in remotes or not remotes else remotes[0]
-        url = clone.ask("remote", "get-url", "--", self.remote)
-        self._url = url if not url or is_url(url) else str(clone.path / url)
-        self._failure = ""
+        self._access = access_to(self.remote, clone, mirror)
+        self.failure = ""
 
     @property
     def advice(self) -> str:
         """The remedy to show for a commit that is still missing after `deepen`."""
-        if self._failure:
-            return f"It is a shallow clone, and {self._failure}: {_UNSHALLOW_REMEDY}"
-        return f"It is a shallow clone; the history of {redact(self._url or '')} was searched too."
+        if self.failure or not self._access:
+            return f"It is a shallow clone, and {self.failure}: {_UNSHALLOW_REMEDY}"
+        return f"It is a shallow clone; the history of {redact(self._access.url)} was searched too."
 
-    def deepen(self, mirror: Repository) -> None:
+    def deepen(self) -> None:
         """Fetches the remote's whole history into the mirror. A failure is kept for `advice`."""
-        if not self._failure:
-            self._failure = redact(self._why_not_fetched(mirror))
+        if not self.failure:
+            self.failure = redact(self._why_not_fetched())
 
-    def _why_not_fetched(self, mirror: Repository) -> str:
+    def _why_not_fetched(self) -> str:
         """Fetches the history, and returns why that failed, or "" if it did not."""
-        if not self._url:
+        if not self._access:
             return "it has no remote"
-        if is_out_of_reach(self._url):
-            return f"{self._url} is not contacted while offline"
-        if (answer := reach(self._url)).ok:
-            refspecs = [f"+refs/heads/*:refs/remotes/{self.remote}/*", ALL_TAGS]
-            label = f"fetching older commits from {redact(self._url)}"
-            with self._progress.activity(label) if self._progress else nullcontext():
-                answer = fetch(mirror, self._url, refspecs, prune=False, deepen=True)
+        if is_out_of_reach(url := self._access.url):
+            return f"{url} is not contacted while offline"
+        refspecs = [f"+refs/heads/*:refs/remotes/{self.remote}/*", ALL_TAGS]
+        label = f"fetching older commits from {redact(url)}"
+        with self._progress.activity(label) if self._progress else nullcontext():
+            answer = fetch_whole_history(self._mirror, self._access, refspecs)
         if answer.ok:
             return ""
         detail = answer.output.strip().partition("\n")[0] or answer.last_lines()
-        return f"fetching from {self._url} failed ({detail})"
+        return f"fetching from {url} failed ({detail})"
 
 
 class LocalOrigin:
@@ -88,7 +87,9 @@ class LocalOrigin:
         object_format = self._clone.object_format()
         identity = (self._location, object_format, *boundary)
         self.mirror = open_mirror(str(self.local), *identity, object_format=object_format)
-        self._upstream = Upstream(Repository(self.local), progress) if boundary else None
+        self._upstream = (
+            Upstream(Repository(self.local), self.mirror, progress) if boundary else None
+        )
 
     def resolve(self, name: str | None) -> str:
         name = "HEAD" if name is None else name
@@ -100,10 +101,17 @@ class LocalOrigin:
 
     def connect(self, first: str, second: str) -> None:
         if self._upstream and self._lacks_commits_between(first, second):
-            self._upstream.deepen(self.mirror)
+            self._upstream.deepen()
             if self._lacks_commits_between(first, second):
                 cause = f"{self.local} lacks commits between the two ends."
                 raise UsageError(cause, self._upstream.advice)
+
+    def deepen(self) -> str:
+        """Completes a shallow clone's history in the mirror. Returns why it could not, or ""."""
+        if self._upstream is None:
+            return ""
+        self._upstream.deepen()
+        return self._upstream.advice if self._upstream.failure else ""
 
     def _lacks_commits_between(self, first: str, second: str) -> bool:
         between = self.mirror.git("rev-list", f"{first}...{second}", "--").split()
@@ -118,7 +126,7 @@ class LocalOrigin:
             starts = [self._copy(commit)]
         else:
             starts = [*spellings(start), f"refs/remotes/{upstream.remote}/{start}"]
-        upstream.deepen(self.mirror)
+        upstream.deepen()
         if commit := _find(self.mirror, (it + steps for it in starts)):
             return commit
         known = sorted({*self._clone.ref_names(), *self.mirror.ref_names()})

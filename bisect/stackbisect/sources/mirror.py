@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stackbisect.config.project import is_url
 from stackbisect.model.errors import InfraError
+from stackbisect.sources.access import Access
 from stackbisect.sources.repository import GIT_SETTINGS, GIT_VARIABLES, Repository
 from stackbisect.storage.cache.entries import Growing, fill_once
 from stackbisect.storage.cache.files import cache_directory, content_key, locked
@@ -21,6 +22,7 @@ _INTERRUPTED = re.compile(
 )
 ALL_TAGS = "+refs/tags/*:refs/tags/*"
 ALL_BRANCHES = "+refs/heads/*:refs/heads/*"
+_FETCH = ("fetch", "--quiet", "--no-tags", "--update-shallow", "--recurse-submodules=no")
 _WHOLE_HISTORY = "--depth=2147483647"  # Unlike --unshallow, it is no error the second time.
 _REACH_SECONDS = 8
 _FETCH_SECONDS = 3600
@@ -55,16 +57,12 @@ def fetch(
     location: str,
     refspecs: Sequence[str],
     prune: bool = True,
-    deepen: bool = False,
 ) -> Completed:
-    """Fetches refs into the mirror, under its lock. With `deepen`, a shallow mirror gets the whole
-    history."""
+    """Fetches refs into the mirror, under its lock."""
     _require_reachable(location)
-    options = ["--quiet", "--no-tags", "--update-shallow", "--recurse-submodules=no"]
-    options += ["--prune" if prune else "--no-prune", *([_WHOLE_HISTORY] if deepen else [])]
+    argv = [*_FETCH, "--prune" if prune else "--no-prune", "--", location, *refspecs]
     with locked(mirror.path):
         mirror.forget_labels()
-        argv = ["fetch", *options, "--", location, *refspecs]
         return _with_retries(mirror.path, lambda: _transfer(mirror.path, argv, _FETCH_SECONDS))
 
 
@@ -81,12 +79,30 @@ def seed(mirror: Repository, clone: Repository, objects: Path, commit: str) -> N
             mirror.exchange(*pack, feed=tips, GIT_ALTERNATE_OBJECT_DIRECTORIES=str(objects))
 
 
+def fetch_whole_history(mirror: Repository, access: Access, refspecs: Sequence[str]) -> Completed:
+    """Completes a shallow mirror from the remote of its clone, unless that does not answer."""
+
+    def transfer(arguments: Sequence[str], timeout: float) -> Completed:
+        argv = [f"--git-dir={mirror.path}", *arguments]
+        return _transfer(access.directory, argv, timeout, access.variables)
+
+    _require_reachable(access.url)
+    if not (answer := transfer(["ls-remote", "--", access.url, "HEAD"], _REACH_SECONDS)).ok:
+        return answer
+    argv = [*_FETCH, "--no-prune", _WHOLE_HISTORY, "--", access.url, *refspecs]
+    with locked(mirror.path):
+        mirror.forget_labels()
+        return _with_retries(mirror.path, lambda: transfer(argv, _FETCH_SECONDS))
+
+
 def untrusted_tags(url: str) -> list[str] | None:
     """Lists the tags at an https address that a stranger gave, or returns None if it cannot be read
     within seconds and without credentials."""
     argv = [*_UNTRUSTED_SETTINGS, "ls-remote", "--tags", "--refs", "--", url]
     lines: list[str] = []  # The output of a command is cut where it is long.
-    answer = _transfer(cache_directory("mirrors"), argv, _REACH_SECONDS, False, lines.append)
+    answer = _transfer(
+        cache_directory("mirrors"), argv, _REACH_SECONDS, _UNTRUSTED_VARIABLES, lines.append
+    )
     return re.findall(r"\trefs/tags/(\S+)", "\n".join(lines)) if answer.ok else None
 
 
@@ -99,7 +115,7 @@ def fetch_untrusted(mirror: Repository, url: str, tags: Sequence[str]) -> Comple
     with locked(mirror.path):
         mirror.forget_labels()
         _clear_locks(mirror.path)
-        return _transfer(mirror.path, argv, _UNTRUSTED_FETCH_SECONDS, trusted=False)
+        return _transfer(mirror.path, argv, _UNTRUSTED_FETCH_SECONDS, _UNTRUSTED_VARIABLES)
 
 
 def pinned(commit: str) -> str:
@@ -157,10 +173,10 @@ def _transfer(
     directory: Path,
     arguments: Sequence[str],
     timeout: float,
-    trusted: bool = True,
+    more_variables: dict[str, str] | None = None,
     on_line: LineHandler | None = None,
 ) -> Completed:
     # Version 2 of the protocol lets any commit be asked for by its ID.
     argv = ["git", *GIT_SETTINGS, "-c", "protocol.version=2", *arguments]
-    variables = GIT_VARIABLES | _GIVE_UP_WHEN_STALLED | ({} if trusted else _UNTRUSTED_VARIABLES)
+    variables = GIT_VARIABLES | _GIVE_UP_WHEN_STALLED | (more_variables or {})
     return run(Command(argv, timeout, directory, variables), on_line=on_line)
