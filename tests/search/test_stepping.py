@@ -79,7 +79,7 @@ def test_a_flaky_failure_seldom_makes_a_good_end(rate):
 def test_it_says_how_far_it_looked():
     stepped, _ = step("xxxoob")
     assert "tried 5 of 5 earlier revisions, as far back as r5" in stepped.conclusion.reason
-    assert "the same failure as far back as r2" in stepped.conclusion.reason
+    assert "The same failure shows as far back as r2" in stepped.conclusion.reason
     assert "r3, failed with a different error" in stepped.conclusion.reason
     assert {it.seen for it in stepped.visits if it.distance > 2} == {Seen.UNTESTABLE}
     assert "2 later revisions, as late as r2" in step("xxx", find=Find.FIX)[0].conclusion.reason
@@ -91,7 +91,7 @@ def test_it_says_how_far_it_looked():
         ("..", {}, Outcome.NOT_REPRODUCED, "r0 passed 13 of 13 runs"),
         ("s.", {}, Outcome.INCONCLUSIVE, "r0 cannot be tested: it was skipped"),
         ("x", {}, Outcome.INCONCLUSIVE, "no earlier revision"),
-        ("xxxx.", {"max_runs": 4}, Outcome.INCONCLUSIVE, "--max-runs after 4 runs. Nothing"),
+        ("xxxx.", {"max_runs": 4}, Outcome.INCONCLUSIVE, "--max-runs after 4 runs. The"),
         ("x.", {"max_runs": 1}, Outcome.INCONCLUSIVE, "--max-runs after 1 run."),
     ],
 )

@@ -12,6 +12,7 @@ from stackbisect.model.errors import InfraError, UsageError
 from stackbisect.sources.releases import parse_index
 from stackbisect.sources.repository import read_history
 from stackbisect.sources.source import SourceKind, open_source
+from tests.support.in_process import stackbisect
 from tests.support.quiet import Quiet
 from tests.support.web import serving, silent_host
 
@@ -60,6 +61,15 @@ def test_releases_form_a_tagged_history_and_only_the_range_is_fetched(index, tmp
     assert (tmp_path / "checkout/VERSION").read_text() == "0.10.0"
     assert (tmp_path / "checkout/VERSION").stat().st_mode & 0o100
     assert not list(tmp_path.rglob("out"))
+
+
+def test_stepping_back_fetches_only_the_final_releases_that_it_needs(index, tmp_path):
+    (project := tmp_path / "toy.toml").write_text('name = "toy"\npypi = "toy"')
+    flags = ["--project", project, "--runtime=host", "--run", "grep -q 10 VERSION", "--no-explain"]
+    ran = stackbisect("bisect", "--bad", "1.0.0rc1", *flags, out=tmp_path / "out")
+    assert [it["label"] for it in ran.result["steps"]] == ["v0.11.0", "v0.10.0"]
+    assert ran.result["culprits"][0]["label"] == "v0.11.0"
+    assert len([path for path in index.requested if path.endswith(".tar.gz")]) == 3
 
 
 def test_a_release_has_the_same_commit_on_every_machine(index, tmp_path, monkeypatch):

@@ -16,11 +16,12 @@ from stackbisect.probes.base import Probe
 from stackbisect.report.result import Result
 from stackbisect.runner.context import RunContext
 from stackbisect.runtimes.host import host_cell
-from stackbisect.search.model import Find
+from stackbisect.search.model import Find, History
+from stackbisect.sources.landmarks import find_landmarks
 from stackbisect.sources.repository import read_history
 from stackbisect.workflows.bisect.meaning import misspelt_probes
 from stackbisect.workflows.bisect.result import build_result
-from stackbisect.workflows.bisect.run import Request, bisect
+from stackbisect.workflows.bisect.run import OpenRange, Request, bisect
 from stackbisect.workflows.environment.axis import AxisRequest, bisect_axis
 from stackbisect.workflows.environment.axis_plan import check_name, plan_axis
 from stackbisect.workflows.environment.experiment import Method
@@ -114,14 +115,26 @@ def _search_commits(
     method: Method,
     terminal: Terminal,
 ) -> Result:
-    old, new = context.source.resolve(args.old), context.source.resolve(args.new)
-    context.source.origin.connect(old, new)
-    history = read_history(context.source.mirror, old, new, args.first_parent, args.path)
+    source = context.source
+
+    def between(old: str, new: str) -> History:
+        source.origin.connect(old, new)
+        return read_history(source.mirror, old, new, args.first_parent, args.path)
+
+    history: History | OpenRange
+    if args.bad is None:
+        history = between(source.resolve(args.old), source.resolve(args.new))
+    else:
+        forward = method.options.find is Find.FIX
+        history = OpenRange(find_landmarks(source, source.resolve(args.bad), forward), between)
     request = Request(
         history, cell, probes, method.options, method.patterns, args.out, args.rebuild
     )
     request = replace(request, shortcuts=not args.no_shortcuts)
-    return build_result(bisect(context, request, answer.follow_up(args, terminal, last=True)))
+    bisection = bisect(context, request, answer.follow_up(args, terminal, last=True))
+    if bisection.has_no_end:
+        answer.print_summary(bisection, terminal, last=True)
+    return build_result(bisection)
 
 
 def _search_releases(
@@ -153,6 +166,8 @@ def _settle_ends(args: argparse.Namespace) -> None:
                 f"{'REVISION' if args.old is None else args.old} alone.",
             )
         return
+    if not args.bad.strip():
+        raise UsageError("--bad is empty.", "Name a revision that fails.")
     if args.old is not None:
         raise UsageError(
             "--bad takes the place of GOOD and BAD.", "Give both ends, or --bad alone."

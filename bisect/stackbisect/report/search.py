@@ -39,6 +39,7 @@ def search_result(document: Document, more_sections: Sequence[Section] = ()) -> 
         Section(_title_of_lines(document), listing=diff, language="diff"),
         *_symptoms(document.get("symptoms") or [*filter(None, [document["symptom"]])]),
         _candidates(document),
+        _steps(document.get("steps", ())),
         *more_sections,
     )
     unanswered = Status.FAILED if document["finished"] else Status.ERROR
@@ -96,6 +97,11 @@ def _symptoms(symptoms: Sequence[Document]) -> Iterator[Section]:
         title = f"The failure at {symptom['label']}" if symptoms[1:] else "The failure"
         said = f"{symptom['verdict']}: {symptom['summary']}"
         yield Section(title, (said,), listing=evidence_text(symptom))
+
+
+def _steps(steps: Iterable[Document]) -> Section:
+    rows = (f"{it['label']}: {it['why'] or it['seen']}" for it in steps)
+    return Section("Steps to an end that passes", tuple(rows))
 
 
 def _candidates(document: Document) -> Section:

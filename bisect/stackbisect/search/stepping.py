@@ -38,11 +38,15 @@ class Visit:
 
 @dataclass(frozen=True)
 class Stepped:
-    """The visits in their order, and the end that passes or else why there is none."""
+    """The visits in their order, and the end that passes or else why there is none.
+
+    It `is_exhausted` if the failure showed, and the search ran out of revisions and not of budget.
+    """
 
     visits: tuple[Visit, ...]
     passing: str | None = None
     conclusion: Conclusion | None = None
+    is_exhausted: bool = False
 
 
 def find_passing_end(
@@ -50,6 +54,7 @@ def find_passing_end(
     run: Callable[[str], Trial],
     options: Options,
     elapsed_seconds: Callable[[], float] = lambda: 0.0,
+    noun: str = "revision",
 ) -> Stepped:
     """Tries the revisions 1, 2, 4, 8, ... steps from the first, which fails, until one passes.
 
@@ -65,8 +70,10 @@ def find_passing_end(
             if stepper.visit(distance) is Seen.PASSES:
                 return Stepped(stepper.visits, passing=revisions[distance])
     except _BudgetSpentError as spent:
-        return Stepped(stepper.visits, conclusion=stepper.give_up(f"{spent} "))
-    return Stepped(stepper.visits, conclusion=stepper.give_up())
+        return Stepped(stepper.visits, conclusion=stepper.give_up(noun, f"{spent} "))
+    return Stepped(
+        stepper.visits, conclusion=stepper.give_up(noun), is_exhausted=bool(stepper.visits)
+    )
 
 
 class _BudgetSpentError(Exception):
@@ -139,7 +146,7 @@ class _Stepper:
                 self._seen[at] = Seen.UNTESTABLE
         return self._seen[at]
 
-    def give_up(self, stopped: str = "") -> Conclusion:
+    def give_up(self, noun: str, stopped: str = "") -> Conclusion:
         """Concludes that no end passes, and says how far the search looked."""
         if self._unreproduced or not self._target:
             return self._unreproduced or Conclusion(Outcome.INCONCLUSIVE, stopped.strip())
@@ -149,13 +156,15 @@ class _Stepper:
         is_fix = self._options.find is Find.FIX
         kind, far = ("later", "as late as") if is_fix else ("earlier", "as far back as")
         if not last:
-            reason = f"{names[0]} fails, and there is no {kind} revision to compare it with."
+            reason = f"{names[0]} fails, and there is no {kind} {noun} to compare it with."
         else:
             reason = (
-                f"{stopped}Nothing that was tried passes, so nothing is blamed. The search tried "
-                f"{len(self._seen) - 1} of {counted(last, f'{kind} revision')}, {far} "
-                f"{names[max(self._seen)]}, and saw the same failure {far} {names[max(failing)]}."
+                f"{stopped}The search tried {len(self._seen) - 1} of "
+                f"{counted(last, f'{kind} {noun}')}, {far} {names[max(self._seen)]}, and none "
+                "passes."
             )
+        if failing[1:]:
+            reason += f" The same failure shows {far} {names[max(failing)]}."
         if others:
             reason += (
                 f" {len(others)} could not be tested; the nearest, {names[others[0]]}, "

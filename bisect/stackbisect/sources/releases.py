@@ -116,6 +116,12 @@ class ReleaseOrigin:
                 if self.mirror.find_commit(f"{child}^") != parent:
                     self.mirror.git("replace", "--force", "--graft", child, parent)
 
+    def final_releases_from(self, commit: str, forward: bool) -> list[str]:
+        """Returns the tags before that of the commit, or after it, the nearest first."""
+        tags = list(self._releases)[:: 1 if forward else -1]
+        beyond = tags[tags.index(self.mirror.label(commit)) + 1 :]
+        return [tag for tag in beyond if not self._releases[tag].version.is_prerelease]
+
     def _list(self) -> list[Release]:
         """Returns the releases on the index, or the list saved last time if it cannot be reached,
         so that those already fetched still work."""

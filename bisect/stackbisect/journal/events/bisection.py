@@ -8,6 +8,7 @@ from stackbisect.journal.events.trials import TrialRan
 from stackbisect.journal.journal import Journal, stored_as
 from stackbisect.search.model import Conclusion, Find
 from stackbisect.search.shrink.cause import Alone
+from stackbisect.search.stepping import Visit
 from stackbisect.sources.changes import EditKind
 from stackbisect.sources.forge import Forge
 from stackbisect.sources.repository import CommitInfo
@@ -35,6 +36,20 @@ class BisectionPlanned:
     new: CommitInfo
     commits_between: int
     kernels: tuple[KernelRole, ...] = ()
+
+
+@stored_as("steps-taken")
+@dataclass(frozen=True)
+class StepsTaken:
+    """The search for an end that passes went through releases or commits, which is its `kind`.
+
+    The first visit is to the end that fails. If it `found` an end, that is the last.
+    """
+
+    find: Find
+    kind: str
+    visits: tuple[Visit, ...]
+    found: bool
 
 
 @stored_as("range-listed")
@@ -153,7 +168,7 @@ class Links:
 
 
 def read_links(journal: Journal) -> Links:
-    listed = next(iter(journal.read(RangeListed)), None)
+    listed = next(reversed(journal.read(RangeListed)), None)
     # A journal may come from anyone, and a link's scheme could run a script.
     if not (listed and listed.forge and listed.forge.home.startswith(("https://", "http://"))):
         return Links()

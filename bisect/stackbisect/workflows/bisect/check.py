@@ -89,8 +89,8 @@ class _CheckCarrier:
         Returns None where each revision is to keep its own check.
         """
         old, new, versions = first.old, first.new, _versions(first)
-        if _lacks_check(old) or _lacks_check(new):
-            lacking, other = (old, new) if _lacks_check(old) else (new, old)
+        if lacks_check(old) or lacks_check(new):
+            lacking, other = (old, new) if lacks_check(old) else (new, old)
             # A program that the new end has lost may be the very fault that is sought.
             doubtful = "A" if lacking is old else ""
             change = versions.change(lacking.commit, other.commit, doubtful, _tests_of(other))
@@ -103,7 +103,7 @@ class _CheckCarrier:
         if change is None:
             return None
         carried = self._start(first, change, first.history)
-        if _lacks_check(old) or _lacks_check(new) or self._old_end_is_as_expected(carried.old):
+        if lacks_check(old) or lacks_check(new) or self._old_end_is_as_expected(carried.old):
             return self._conclude_carried(carried, change, why)
         self._say(
             "that check does not tell the ends apart; going on with each revision's own check"
@@ -304,10 +304,13 @@ def _command_of(probe: Probe) -> str | None:
 
 
 def _versions(search: Round) -> CheckVersions:
-    context = search.context
-    commands = Commands((_command_of(search.ends.probe) or "",), context.spec.build_command)
+    return check_versions(search.context, search.ends.probe, search.shared.options.by_metric)
+
+
+def check_versions(context: RunContext, probe: Probe, timed: bool) -> CheckVersions:
+    """Returns the reader of how the probe's files differ between revisions."""
+    commands = Commands((_command_of(probe) or "",), context.spec.build_command)
     builds = bool(context.spec.build_command or context.spec.project.build)
-    timed = search.shared.options.by_metric
     return CheckVersions(
         context.source, commands, builds, context.spec.patches, context.spec.overlays, timed
     )
@@ -317,7 +320,7 @@ def _passed(trial: TrialRan) -> bool:
     return trial.observation.verdict is Verdict.PASS
 
 
-def _lacks_check(trial: TrialRan) -> bool:
+def lacks_check(trial: TrialRan) -> bool:
     return trial.observation.obstacle is Obstacle.NO_CHECK
 
 
@@ -332,7 +335,7 @@ def _lacking(search: Round, conclusion: Conclusion) -> str | None:
     for trial in search.ran:
         cases = trial.observation.cases
         lacks_test = cases and cases.complete and any(cases.passes(it) is None for it in untraced)
-        if lacks_test or (_lacks_check(trial) and trial.commit in conclusion.candidates):
+        if lacks_test or (lacks_check(trial) and trial.commit in conclusion.candidates):
             return trial.commit
     return None
 

@@ -119,12 +119,14 @@ def _how_to_run_here(repository: Path | None) -> str:
     return f" For paths that start in your current directory, begin with `cd {here} && `."
 
 
-def raise_if_check_is_broken(ends: Ends, repository: Path | None) -> None:
+def raise_if_check_is_broken(
+    ends: Ends, repository: Path | None, where: str = "At both ends"
+) -> None:
     """Raises UsageError if both ends show that the check itself is broken."""
     first, second = ends.passing.observation, ends.failing.observation
     if could_not_start(first) and could_not_start(second):
         raise UsageError(
-            f"At both ends, {second.summary}.",
+            f"{where}, {second.summary}.",
             "Check the names in the command, and that each program is installed. Commands run at "
             "the top of a private checkout; --with PATH brings a file that it lacks."
             + _how_to_run_here(repository),
@@ -136,7 +138,7 @@ def raise_if_check_is_broken(ends: Ends, repository: Path | None) -> None:
             f"{ends.probe.name} cannot run: {second.summary}.", "Choose another --probe or --cell."
         )
     if first.obstacle is second.obstacle is Obstacle.NO_METRIC:
-        raise UsageError(f"At both ends, {second.summary}.", "Compare it with the logs.")
+        raise UsageError(f"{where}, {second.summary}.", "Compare it with the logs.")
 
 
 def raise_if_machine_failed(trials: Sequence[TrialRan], ends: Sequence[str]) -> None:

@@ -19,6 +19,7 @@ from stackbisect.journal.events.bisection import (
     ProbeChosen,
     ReproducerWritten,
     ShortcutsDropped,
+    StepsTaken,
     trials_that_count,
     without_carried,
 )
@@ -81,6 +82,7 @@ class Bisection:
     carried: tuple[CheckCarried, ...] = ()
     time_fields: Document = field(default_factory=dict)
     inside: tuple[Inside, ...] = field(default=(), kw_only=True)
+    steps: tuple[StepsTaken, ...] = field(default=(), kw_only=True)
 
     @property
     def outcome(self) -> Outcome:
@@ -88,7 +90,7 @@ class Bisection:
 
     @property
     def title(self) -> str:
-        if self.plan is None:
+        if self.plan is None or self.has_no_end:
             return "Bisection"
         whose = "" if self.plan.project == BARE_PROJECT else f" of {self.plan.project}"
         return f"Bisection{whose} from {self.plan.old.label} to {self.plan.new.label}"
@@ -109,7 +111,12 @@ class Bisection:
 
     @property
     def seeks_fix(self) -> bool:
-        return self.plan is not None and self.plan.find is Find.FIX
+        return any(it.find is Find.FIX for it in (*self.steps, self.plan) if it)
+
+    @property
+    def has_no_end(self) -> bool:
+        """Whether `--bad` found no end that passes."""
+        return bool(self.steps) and not self.steps[-1].found
 
     @property
     def may_be_reworded(self) -> bool:
@@ -130,6 +137,8 @@ class Bisection:
         if self.may_be_reworded:
             purpose = "If these errors all come from one fault, this command finds where it began:"
             return NextCommand(purpose, self._command(["--any-failure"]))
+        if self.outcome is Outcome.NO_REGRESSION:
+            return self._stepping_further()
         if self.plan is None or self.outcome is not Outcome.INCONCLUSIVE:
             return None
         old, new = (self._verdicts(end.commit) for end in (self.plan.old, self.plan.new))
@@ -165,6 +174,8 @@ class Bisection:
             return f"{names} {'fixed it' if self.seeks_fix else verb}"
         sought = "fix" if self.seeks_fix else "culprit"
         candidates = count(len(self.conclusion.candidates), "revision")
+        if self.has_no_end and self.conclusion.failure:
+            return "No revision was found that passes, so none is blamed"
         symptom = "change" if "--metric" in self._flags else "failure"
         return {
             Outcome.RANGE: f"The {sought} is one of {candidates}",
@@ -336,6 +347,45 @@ class Bisection:
         end = kept.index("--") if "--" in kept else len(kept)
         return shlex.join(["stackbisect", *kept[:end], *added, *kept[end:]])
 
+    def _stepping_further(self) -> NextCommand | None:
+        """Returns the command that steps on from the end that should pass, if that fails too."""
+        arguments = self.started.arguments
+        is_compared = self._flags & {"--metric", "--train"}
+        if not (self.plan and arguments[0] == "bisect") or is_compared:
+            return None
+        end = self.plan.new if self.seeks_fix else self.plan.old
+        if not any(it.is_failure for it in self._verdicts(end.commit)):
+            return None
+        if "--bad" in self._flags:
+            name, kept = end.label.rpartition(" ")[2], without(arguments, ["--bad"])
+        elif places := self._places_of_the_ends(self.plan):
+            name = arguments[places[self.seeks_fix]]
+            kept = [it for at, it in enumerate(arguments) if at not in places and it != "--"]
+        else:
+            return None
+        bad = [f"--bad={name}"] if name.startswith("-") else ["--bad", name]
+        way = "forward" if self.seeks_fix else "back"
+        return NextCommand(
+            f"This steps {way} from {end.label} until the check passes, and then bisects:",
+            shlex.join(["stackbisect", "bisect", *bad, *without(kept[1:], ["--out"])]),
+        )
+
+    def _places_of_the_ends(self, plan: BisectionPlanned) -> list[int]:
+        """Returns where GOOD and BAD are among the arguments, or nothing if that is unclear."""
+        words, revisions = self.started.arguments, self.started.revisions
+        ends = {plan.old.commit, plan.new.commit}
+        free = [at for at in range(1, len(words)) if not words[at].startswith("--")]
+        # What follows a flag is its value, unless the flag is a switch.
+        sure = [at for at in free if not re.fullmatch(r"--[\w-]+", words[at - 1])]
+        named = (at for at in free if ends & {revisions.get(words[at]), *self._releases(words[at])})
+        places = sure if sure[1:] else sorted({*sure, *named})
+        return places if len(places) == 2 else []
+
+    def _releases(self, version: str) -> list[str]:
+        """Returns the ends that are this version of a package."""
+        ends = (self.plan.old, self.plan.new) if self.plan else ()
+        return [it.commit for it in ends if it.label.endswith(f" {version}")]
+
     def _verdicts(self, commit: str) -> set[Verdict]:
         return {it.observation.verdict for it in self.searched if it.commit == commit}
 
@@ -362,7 +412,7 @@ def when_nothing_fails(probe: str) -> str:
 def read_bisection(run: RunDirectory) -> Bisection:
     journal = run.journal
     concluded = next(iter(journal.read(BisectionConcluded)), None)
-    plan = next(iter(journal.read(BisectionPlanned)), None)
+    plan = next(reversed(journal.read(BisectionPlanned)), None)
     commits = {info.commit: info for info in concluded.commits} if concluded else {}
     explanation = read_explanation(journal, commits, plan is not None and plan.find is Find.FIX)
     if explanation and concluded and concluded.conclusion.set_aside:
@@ -385,6 +435,7 @@ def read_bisection(run: RunDirectory) -> Bisection:
         tuple(journal.read(CheckCarried)),
         time_fields(journal),
         inside=read_inside(run.path, journal),
+        steps=tuple(journal.read(StepsTaken)),
     )
 
 
@@ -411,7 +462,7 @@ def _document(run: Bisection) -> dict[str, object]:
         "meaning": asdict(run.meaning) if run.meaning else None,
         "reason": run.reason,
         "subjects": {commit: info.subject for commit, info in run.commits.items()},
-        "find": run.plan.find if run.plan else None,
+        "find": next((it.find for it in (run.plan, *run.steps) if it), None),
         "source": run.plan.source if run.plan else None,
         "cell": run.environment.cell if run.environment else None,
         "runtime": run.environment.lock.runtime if run.environment else None,
@@ -424,6 +475,7 @@ def _document(run: Bisection) -> dict[str, object]:
         "symptom": {"commit": symptom.commit, **asdict(symptom.observation)} if symptom else None,
         "symptoms": symptom_fields(run),
         "set_aside": conclusion.set_aside,
+        "steps": step_fields(run),
         "adjacent_failures": [asdict(failure) for failure in conclusion.adjacent_failures],
         "change": change_fields(conclusion.change) if conclusion.change else None,
         "fixups": [{**asdict(fixup), "revisions": labels} for fixup, labels in run.fixups.items()],
@@ -505,6 +557,16 @@ def _account(account: Account) -> dict[str, object]:
         "proof": account.proof,
         "build": asdict(account.built) if account.built else None,
     }
+
+
+def step_fields(run: Bisection) -> list[dict[str, object]]:
+    """Returns the revisions that `--bad` stepped to, in their order, for result.json."""
+    return [
+        {"label": run.label(it.revision), "kind": steps.kind, **asdict(it)}
+        for steps in run.steps
+        for it in steps.visits
+        if it.distance
+    ]
 
 
 def symptom_fields(run: Bisection) -> list[dict[str, object]]:

@@ -21,28 +21,39 @@ from stackbisect.report.writer import write_report
 from stackbisect.runner.context import RunContext
 from stackbisect.runner.recording import recorded_run
 from stackbisect.runner.trials import open_runner
-from stackbisect.search.model import Conclusion, Culprit, History, Options, Outcome
+from stackbisect.search.model import Conclusion, Culprit, Find, History, Options, Outcome
 from stackbisect.sources.forge import forge_of
+from stackbisect.sources.landmarks import Landmarks
 from stackbisect.sources.patches import Patch
 from stackbisect.sources.repository import GIT_VARIABLES, Repository
 from stackbisect.sources.source import Source
-from stackbisect.workflows.bisect.check import search_with_one_check
+from stackbisect.workflows.bisect.check import Answer, search_with_one_check
 from stackbisect.workflows.bisect.ends import Ends, raise_if_machine_failed
 from stackbisect.workflows.bisect.loop import Round, SharedSearch
 from stackbisect.workflows.bisect.progress import TrialPrinter
 from stackbisect.workflows.bisect.result import Bisection, read_bisection
 from stackbisect.workflows.bisect.shortcuts import allow_shortcuts
+from stackbisect.workflows.bisect.stepping import Stepping
 from stackbisect.workflows.bisect.trials import Patterns, Trials
 from stackbisect.workflows.bisect.view import build_report
 
 _DESCRIBED_CANDIDATES = 50
+_MOST_ENDS = 4  # Each costs a search.
+
+
+@dataclass(frozen=True)
+class OpenRange:
+    """A range of which only the failing end is known. `between` reads it once both are."""
+
+    landmarks: Landmarks
+    between: Callable[[str, str], History]
 
 
 @dataclass(frozen=True)
 class Request:
     """What to bisect, in which cell, and with which probes."""
 
-    history: History
+    history: History | OpenRange
     cell: Cell
     probes: Sequence[Probe]
     options: Options
@@ -69,31 +80,67 @@ class Finding:
 def bisect(context: RunContext, request: Request, then: Callable[[Finding], None]) -> Bisection:
     """Runs a bisection in a run directory, and returns its result.
 
-    `then` is called once the conclusion is in the journal and the reports.
+    `then` is called once the conclusion is in the journal and the reports, if there was a range.
     """
-    history, options = request.history, request.options
+    span, options = request.history, request.options
     with recorded_run("bisect", context, request.out, build_report) as run:
-        _announce(context, request, run)
+        context.progress.say(f"source: {context.source.description}")
+        if isinstance(span, History):
+            _announce(context, span, options, run)
         with open_runner(context, request.cell, run) as runner:
             runner.rebuilds = request.rebuild
             printer = TrialPrinter(context.progress)
             shared = SharedSearch(run, runner, options, request.patterns, request.device, printer)
-            if request.shortcuts:
-                allow_shortcuts(shared.new_trials(context), history, request.probes)
-            answer = search_with_one_check(Round(shared, context, history, request.probes))
-            runner.end_shortcuts()
-            conclusion = _record(context, run, history, answer.round, answer.conclusion)
-            write_report(run, build_report)
-            own = tuple(
-                it for it in conclusion.culprits if it.commit not in answer.from_other_checks
-            )
-            last, conclusion = answer.round, replace(conclusion, culprits=own)
-            then(
-                Finding(
-                    answer.context, run, last.trials, last.history, options, last.ends, conclusion
-                )
-            )
+            if isinstance(span, History):
+                _follow_up(context, span, _search(shared, context, request, span), then)
+            else:
+                _step_and_search(shared, context, request, span, then)
     return read_bisection(run)
+
+
+def _search(shared: SharedSearch, context: RunContext, request: Request, span: History) -> Answer:
+    if request.shortcuts:
+        allow_shortcuts(shared.new_trials(context), span, request.probes)
+    answer = search_with_one_check(Round(shared, context, span, request.probes))
+    shared.runner.end_shortcuts()
+    return answer
+
+
+def _step_and_search(
+    shared: SharedSearch,
+    context: RunContext,
+    request: Request,
+    span: OpenRange,
+    then: Callable[[Finding], None],
+) -> None:
+    """Searches from an end that passes, and steps on if the search finds the failure there too.
+
+    That happens where a flaky failure spared the end, or a release's branch has its own fix.
+    """
+    stepping = Stepping(shared, context, span.landmarks, request.probes)
+    for number, end in enumerate(stepping.passing_ends(), start=1):
+        old, new = (end, span.landmarks.start)[:: -1 if shared.options.find is Find.FIX else 1]
+        history = span.between(old, new)
+        _announce(context, history, shared.options, shared.run)
+        answer = _search(shared, context, request, history)
+        if answer.conclusion.outcome is not Outcome.NO_REGRESSION or number == _MOST_ENDS:
+            _follow_up(context, history, answer, then)
+            return
+        context.progress.say(f"the failure lies beyond {context.source.label(end)} after all")
+        if answer.context.spec.overlays != context.spec.overlays:
+            shared.runner.lay(context.spec.overlays)
+    _append_conclusion(context, shared.run, stepping.conclusion())
+
+
+def _follow_up(
+    context: RunContext, history: History, answer: Answer, then: Callable[[Finding], None]
+) -> None:
+    last, run, options = answer.round, answer.round.shared.run, answer.round.shared.options
+    conclusion = _record(context, run, history, last, answer.conclusion)
+    write_report(run, build_report)
+    own = tuple(it for it in conclusion.culprits if it.commit not in answer.from_other_checks)
+    conclusion = replace(conclusion, culprits=own)
+    then(Finding(answer.context, run, last.trials, last.history, options, last.ends, conclusion))
 
 
 def _record(
@@ -111,23 +158,26 @@ def _record(
         unseen = f" The check had no GPU ({why}), so a fault on GPUs would not have shown."
         conclusion = replace(conclusion, reason=conclusion.reason + unseen)
     raise_if_machine_failed(last.ran, [last.history.old, last.history.new])
-    named = tuple(map(context.source.mirror.describe, _named_commits(conclusion)))
     run.journal.append(find_pull_requests(context.source, history, conclusion.culprits))
-    run.journal.append(BisectionConcluded(conclusion, named))
+    _append_conclusion(context, run, conclusion)
     return conclusion
 
 
-def _announce(context: RunContext, request: Request, run: RunDirectory) -> None:
-    history, source = request.history, context.source
+def _append_conclusion(context: RunContext, run: RunDirectory, conclusion: Conclusion) -> None:
+    named = tuple(map(context.source.mirror.describe, _named_commits(conclusion)))
+    run.journal.append(BisectionConcluded(conclusion, named))
+
+
+def _announce(context: RunContext, history: History, options: Options, run: RunDirectory) -> None:
+    source = context.source
     old, new = source.mirror.describe(history.old), source.mirror.describe(history.new)
     size = len(history.parents)
-    project, find = context.spec.project, request.options.find
+    project, find = context.spec.project, options.find
     roles = tuple(KernelRole(**it.model_dump()) for it in project.kernels)
     run.journal.append(
         BisectionPlanned(project.name, source.description, find, old, new, size, roles)
     )
     run.journal.append(list_range(source, history))
-    context.progress.say(f"source: {source.description}")
     context.progress.say(f"range: {old.label} to {new.label}, {count(size, 'revision')}")
 
 

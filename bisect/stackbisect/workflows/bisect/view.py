@@ -25,7 +25,7 @@ _MOST_DOTS = 1500
 def build_report(run: RunDirectory) -> Report:
     """Returns a bisection's result, and the values of bisect.html.j2."""
     bisection = read_bisection(run)
-    picture = _picture(bisection, next(iter(run.journal.read(RangeListed)), None))
+    picture = _picture(bisection, next(reversed(run.journal.read(RangeListed)), None))
     values = {"run": bisection, "picture": picture, "links": read_links(run.journal)}
     return Report(build_result(bisection), Page(values, len(bisection.trials)))
 
@@ -56,7 +56,10 @@ class SearchPicture:
         self._run, self.size, self.is_line = run, len(order), is_line
         self._index = {commit: index for index, commit in enumerate(order)}
         self._runs: dict[str, list[TrialRan]] = defaultdict(list)
+        stepped_to = {visit.revision for steps in run.steps for visit in steps.visits}
         for trial in run.searched:
+            if trial.commit in stepped_to and self._position(trial.commit) is None:
+                continue  # The page has a table of those.
             self._runs[trial.commit].append(trial)
         conclusion, self._symptom = run.conclusion, run.symptom
         self._change = conclusion.change if conclusion else None
