@@ -4,6 +4,7 @@
     catalogue               every check by name
     checks/                 checks that span frameworks: speed, launchers and the user's own
     launch/                 starts ranks, follows them, and finds the one that failed
+    hangs/                  the collective at which the ranks of a hung job part
     adapters/               a folder for each framework, with its checks; table.py lists them
     ranks/, judges/         measurements and verdicts that several adapters share
     recorder/, divergence/  --train: records a script's first steps, and compares two recordings

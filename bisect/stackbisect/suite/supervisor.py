@@ -20,6 +20,7 @@ from .launch.blame import (
     gave_up,
     guilty_rank,
     is_bystander,
+    timed_out,
 )
 from .launch.launch import Launch
 from .launch.launchers import LAUNCHERS, launcher_named
@@ -83,6 +84,14 @@ def await_cause(launch: Launch) -> None:
 
     launch.wait(lambda: over() or explained(), _SECONDS_FOR_THE_CAUSE)
     launch.wait(over, _SECONDS_FOR_THE_REST)
+
+
+def describe_timeout(launch: Launch, failed: Sequence[Rank]) -> Outcome | None:
+    """Returns a hang if torch's own timeout is all that failed. Who timed out is only a victim."""
+    if not (failed and timed_out(guilty_rank(failed))):
+        return None
+    launch.take_stacks()
+    return describe_hang(launch.ranks, launch.size, "a collective timed out")
 
 
 def describe_launcher(launch: Launch, name: str) -> Outcome:
@@ -162,10 +171,11 @@ def _await(
         return describe_hang(launch.ranks, launch.size, f"no progress for {timeout:g} s")
     await_cause(launch)
     failed = lost()
+    hang = describe_timeout(launch, failed)
     launch.stop()
     if not failed:
         return describe_launcher(launch, config.launcher)
-    return describe_rank(guilty_rank(failed))
+    return hang or describe_rank(guilty_rank(failed))
 
 
 def run_program(
@@ -193,6 +203,7 @@ def run_program(
             outcome = describe_hang(launch.ranks, launch.size, f"still running after {seconds:g} s")
         elif any_failed():
             await_cause(launch)
+            outcome = describe_timeout(launch, [rank for rank in launch.ranks if rank.failed])
         elif not (all_ended() or is_done()):
             outcome = describe_launcher(launch, config.launcher)
         failed = [rank for rank in launch.ranks if rank.failed]

@@ -5,14 +5,28 @@ from __future__ import annotations
 import linecache
 import re
 import signal
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Sequence
 
 from ..adapters.table import ADAPTERS
 from ..events import Rank
+from ..hangs import flight_recorder
+from ..hangs.parting import (
+    ABSENT,
+    SILENT,
+    STUCK,
+    WORLD,
+    Group,
+    Parting,
+    Position,
+    find_parting,
+    ranks_on_hosts,
+)
+from ..hangs.watchdog import MARKS, TIMED_OUT, Watchdogs
 from ..masking import masked
-from ..outcome import CRASH, HANG, WRONG, Outcome, Table, listing, name_ranks
+from ..outcome import CRASH, HANG, WRONG, Outcome, Table, listing
 
 # What the other ranks say when one of them is gone.
 _COLLATERAL = re.compile(
@@ -34,6 +48,19 @@ def is_bystander(rank: Rank) -> bool:
     return ended.get("status") == -signal.SIGABRT and bool(_COLLATERAL.search(ended["output"]))
 
 
+def is_failed_wait(message: str) -> bool:
+    """Returns whether an error says that a collective timed out or lost a peer."""
+    return bool(TIMED_OUT.search(message) or _COLLATERAL.search(message))
+
+
+def timed_out(rank: Rank) -> bool:
+    """Returns whether the rank failed because torch's own timeout ended its wait for the others."""
+    if "raised" in rank.latest:
+        return bool(TIMED_OUT.search(rank.latest["raised"]["message"]))
+    ended = rank.latest.get("ended", {})
+    return ended.get("status") == -signal.SIGABRT and bool(TIMED_OUT.search(ended["output"]))
+
+
 def gave_up(rank: Rank) -> bool:
     """Returns whether the rank's program exited with 125, which says that it cannot test.
 
@@ -45,6 +72,7 @@ def gave_up(rank: Rank) -> bool:
 def guilty_rank(ranks: Sequence[Rank]) -> Rank:
     """Returns the first rank to fail of its own accord; among those that fail alike, the lowest."""
     pool = [rank for rank in ranks if not is_bystander(rank)] or ranks
+    pool = [rank for rank in pool if not timed_out(rank)] or pool
     pool = [rank for rank in pool if not gave_up(rank)] or pool
     first = min(pool, key=lambda rank: (rank.latest.get("raised") or rank.latest["ended"])["time"])
     return next(rank for rank in pool if _failure_kind(rank) == _failure_kind(first))
@@ -141,39 +169,109 @@ class _Frame:
 
 
 def describe_hang(ranks: Sequence[Rank], size: int, opening: str) -> Outcome:
-    """Returns a hang, with the rank that is behind and every rank's stack.
+    """Returns a hang, with the rank that is behind, the collective that waits, and the stacks.
 
     `opening` begins the summary, and says how long the ranks were waited for.
     """
     stacks = {rank.number: _main_thread(rank.stack) for rank in ranks}
+    hosts = {rank.number: rank.latest["started"].get("host", "") for rank in ranks}
+    hosts = hosts if len(set(hosts.values())) > 1 else {}
+    positions, parting = _read_collectives(ranks, size, stacks)
+    if parting and parting.kind != STUCK and len(stacks) >= size:
+        first = [it for it in ranks if it.number in parting.ranks][:1]
+        found = parting.describe(hosts) + "".join(_doing(it, stacks, parting) for it in first)
+    else:
+        found = _who_is_behind(ranks, size, stacks, hosts)
+        found += f"; {parting.describe(hosts)}" if parting else ""
+    if not parting and any(it.get("moves") for r in ranks for it in flight_recorder.groups_of(r)):
+        found = f"collectives still end, so the job may only be slow; {found}"
+    blamed = parting.ranks if parting else ()
     evidence = [
-        listing(f"The stack of rank {number}, innermost first", map(str, stack[:_SHOWN_FRAMES]))
-        for number, stack in stacks.items()
-        if stack
+        listing(
+            f"The stack of {ranks_on_hosts([number], hosts)}, innermost first",
+            map(str, stacks[number][:_SHOWN_FRAMES]),
+        )
+        for number in sorted(stacks, key=lambda it: it not in blamed)
+        if stacks[number]
     ]
-    return Outcome(HANG, f"{opening}: {_who_is_behind(ranks, size, stacks)}", HANG, evidence)
+    tables = [_table_of(positions, hosts)] if parting else []
+    return Outcome(HANG, f"{opening}: {found}", HANG, [*tables, *evidence])
 
 
-def _who_is_behind(ranks: Sequence[Rank], size: int, stacks: dict[int, list[_Frame]]) -> str:
+def _read_collectives(
+    ranks: Sequence[Rank], size: int, stacks: dict[int, list[_Frame]]
+) -> tuple[list[Position], Parting | None]:
+    """Returns the ranks' positions and where they part. One that NCCL's watchdog has aborted has
+    left only its output."""
+    watchdogs, recorded, blocked = Watchdogs(), set(), set()
+    for rank in ranks:
+        report = rank.latest.get(flight_recorder.EVENT, {})
+        if report.get("has_recorder"):
+            recorded.add(rank.number)
+        waits = any(top.waits_for_others for top in stacks[rank.number][:1])
+        if waits or timed_out(rank) or any(it["awaits_peer"] for it in report.get("groups", ())):
+            blocked.add(rank.number)
+        for line in () if report else rank.latest.get("ended", {}).get("output", "").splitlines():
+            if any(mark in line for mark in MARKS):
+                watchdogs.read(line, rank.number)
+    positions = list(flight_recorder.positions(ranks, size))
+    aborted = list(watchdogs.positions(size))
+    if aborted:
+        # The two sources spell a call differently, so only its number is taken from the living.
+        world = Group(WORLD, tuple(range(size)))
+        living = [it for it in positions if it.group == replace(world, backend="nccl")]
+        blocked |= {it.rank for it in positions if it.pending}
+        positions = [*aborted, *(Position(it.rank, world, it.last, {}) for it in living)]
+        recorded = set()
+    return positions, find_parting(positions, recorded, blocked)
+
+
+def _table_of(positions: Sequence[Position], hosts: dict[int, str]) -> Table:
+    alike = defaultdict(list)
+    for it in positions:
+        waits = [f"{number}: {it.pending[number]}" for number in sorted(it.pending)[:1]]
+        alike[str(it.group), str(it.last), "".join(waits)].append(it.rank)
+    rows = [(ranks_on_hosts(ranks, hosts), *state) for state, ranks in alike.items()]
+    return Table("Each rank's collectives", ("ranks", "group", "last called", "waits in"), rows)
+
+
+def _doing(rank: Rank, stacks: dict[int, list[_Frame]], parting: Parting) -> str:
+    """Returns the clause that says what a blamed rank is doing."""
+    if "ended" in rank.latest:
+        return f"; rank {rank.number} has ended"
+    frames = stacks[rank.number]
+    if parting.kind not in (ABSENT, SILENT):  # Its caller says more than torch's own frames.
+        frames = [it for it in frames if "/torch/" not in it.file] or frames
+    return f"; rank {rank.number} is {_where(rank, frames)}"
+
+
+def _where(rank: Rank, frames: Sequence[_Frame]) -> str:
+    step = rank.latest.get("step", {}).get("what")
+    place = next(map(str, frames), "no line of Python that it could name")
+    return f"in {step}, at {place}" if step else f"at {place}"
+
+
+def _who_is_behind(
+    ranks: Sequence[Rank], size: int, stacks: dict[int, list[_Frame]], hosts: dict[int, str]
+) -> str:
     absent = sorted(set(range(size)) - set(stacks))
     if absent:
-        return f"{name_ranks(absent)} never started"
+        return f"{ranks_on_hosts(absent, {})} never started"
     living = [rank for rank in ranks if "ended" not in rank.latest]
     if not living:
-        return "every rank has ended, and the launcher has not"
+        why = "so none can be told to be behind" if any(map(timed_out, ranks)) else ""
+        return f"every rank has ended, {why or 'and the launcher has not'}"
     busy = [it for it in living if not any(top.waits_for_others for top in stacks[it.number][:1])]
     fewest = min(rank.steps for rank in busy or living)
-    behind = [rank for rank in busy or living if rank.steps == fewest]
-    first = behind[0]
-    step = first.latest.get("step", {}).get("what")
-    place = next(map(str, stacks[first.number]), "no line of Python that it could name")
-    where = f"in {step}, at {place}" if step else f"at {place}"
+    behind = [rank.number for rank in busy or living if rank.steps == fewest]
+    first = next(rank for rank in living if rank.number == behind[0])
+    where = _where(first, stacks[first.number])
     if len(behind) == len(ranks):
-        return f"no rank can be told to be behind; rank {first.number} is {where}"
+        return f"no rank can be told to be behind; {ranks_on_hosts(behind[:1], hosts)} is {where}"
     gone = [rank.number for rank in ranks if rank not in living]
     verb = "is" if len(behind) == 1 else "are"
-    others = f", and {name_ranks(gone)} ended" if gone else ""
-    return f"{name_ranks([rank.number for rank in behind])} {verb} behind, {where}{others}"
+    others = f", and {ranks_on_hosts(gone, hosts)} ended" if gone else ""
+    return f"{ranks_on_hosts(behind, hosts)} {verb} behind, {where}{others}"
 
 
 def _main_thread(dump: str) -> list[_Frame]:
