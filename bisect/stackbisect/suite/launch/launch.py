@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Callable, Mapping
 
 from ..events import DUMP, PLAN, STOP, Rank, fingerprints
+from ..hangs.flight_recorder import EVENT
 from ..masking import without_secrets
 from ..plan import Invocation
 from .launchers import ENTRY
@@ -124,10 +125,10 @@ class Launch:
             time.sleep(min(max(_POLL_SECONDS, waited / 100), _SLOWEST_POLL_SECONDS))
 
     def take_stacks(self) -> None:
-        """Has each living rank write its Python stack."""
+        """Has each living rank write its Python stack, and report its collectives."""
         self.send(DUMP)
         living = [rank for rank in self.ranks if "ended" not in rank.latest]
-        self.wait(lambda: all(rank.stack for rank in living), _SETTLING_SECONDS)
+        self.wait(lambda: all(it.stack and EVENT in it.latest for it in living), _SETTLING_SECONDS)
         time.sleep(0.2)  # A stack is written line by line.
 
     def stop(self) -> None:

@@ -25,7 +25,9 @@ from typing import Any
 from .. import libraries
 from ..adapters.table import ADAPTERS
 from ..events import DUMP, PLAN, STOP, Reporter, fingerprint, is_there
+from ..hangs.flight_recorder import Recorder
 from ..masking import masked
+from .blame import is_failed_wait
 from .launchers import launcher_named
 
 _POLL_SECONDS = 0.05
@@ -48,15 +50,17 @@ def main(directory_name: str) -> None:
         rendezvous = adapter.rendezvous(directory, rank, size, plan["needs_rendezvous"])
     output, child_output = os.pipe()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    recorder = Recorder(reporter)
     child = os.fork()
     if child:
         os.close(child_output)
         if rendezvous:
             rendezvous.serve()
-        _watch(child, output, directory, plan["supervisor"], reporter)
+        _watch(child, output, directory, plan["supervisor"], reporter, recorder)
         return
     os.close(output)
     _become_rank(child_output, reporter)
+    recorder.start(plan)
     try:
         if rendezvous:
             rendezvous.join()
@@ -68,6 +72,8 @@ def main(directory_name: str) -> None:
 
             serve(directory, plan, reporter, (rank, size, local_rank), leaked)
     except BaseException as error:
+        if is_failed_wait(str(error)):
+            recorder.report_failed_wait(error)
         _report_error(error, reporter)
         if not isinstance(error, Exception):
             raise
@@ -125,13 +131,21 @@ def _own_frames(error: Exception) -> TracebackType | None:
     return frames
 
 
-def _watch(child: int, output: int, directory: Path, supervisor: Any, reporter: Reporter) -> None:
+def _watch(
+    child: int,
+    output: int,
+    directory: Path,
+    supervisor: Any,
+    reporter: Reporter,
+    recorder: Recorder,
+) -> None:
     """Passes on the rank's output until it ends or is to be stopped, and reports how it ended."""
     tail, status, dumped = b"", None, False
     while status is None:
         tail = (tail + _pass_on(output, _POLL_SECONDS))[-_KEPT_BYTES:]
         if not dumped and is_there(directory / DUMP):
             os.kill(child, signal.SIGUSR1)
+            recorder.ask()
             dumped = True
         status = _status(child)
         if status is None and _is_over(directory, supervisor):
