@@ -21,7 +21,7 @@ sandbox_image = "{image}"
 restrict_oom_score_adj = true  # Lowering it needs a capability that a container may lack.
 disable_apparmor = true
 cni = {{ bin_dir = "{plugins}", conf_dir = "{directory}/cni" }}
-registry.mirrors."{registry}".endpoint = ["http://{control_plane}:5000"]
+registry.config_path = "{directory}/registries"
 """
 
 
@@ -64,8 +64,9 @@ def write_control_plane(directory):
 def write_node(directory, number, registry):
     """`registry` is the address by which this machine knows the registry, as images name it."""
     (directory / "cni").mkdir(parents=True)
-    places = {"plugins": CNI_PLUGINS, "directory": directory, "control_plane": CONTROL_PLANE}
-    text = _CONTAINERD.format(image=IMAGE, registry=registry, **places)
+    (hosts := directory / "registries" / registry).mkdir(parents=True)
+    (hosts / "hosts.toml").write_text(f'server = "http://{CONTROL_PLANE}:5000"\n[host]\n')
+    text = _CONTAINERD.format(image=IMAGE, plugins=CNI_PLUGINS, directory=directory)
     (directory / "containerd.toml").write_text(text)
     ipam = {"type": "host-local", "subnet": f"10.244.{number}.0/24"}
     bridge = {"type": "bridge", "isDefaultGateway": True, "ipam": ipam}
