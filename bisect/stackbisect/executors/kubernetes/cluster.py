@@ -5,7 +5,7 @@ import json
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from http import HTTPStatus
@@ -32,7 +32,6 @@ from stackbisect.system.process import raise_if_cancelled
 ROLE = Path(__file__).with_name("role.yaml")
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _FIRST_CONTACT_SECONDS = 5
-_CELL_IMAGE = "image-of-the-cell"
 
 
 class KubernetesCluster:
@@ -46,7 +45,7 @@ class KubernetesCluster:
         self._template, self._progress = template, progress
         self._lock = threading.Lock()
         self._names: set[str] = set()
-        self._turns: dict[Sequence[str], threading.Lock] = defaultdict(threading.Lock)
+        self._turns: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
 
     @classmethod
     def from_options(cls, options: ExecutorOptions, progress: Progress) -> Self:
@@ -63,7 +62,9 @@ class KubernetesCluster:
                 f"In the namespace {api.namespace}, you may not {', '.join(missing)}.",
                 f"Choose another namespace, or have the Role in {ROLE} bound to you.",
             )
-        sample = self._manifest(JobRequest("check", "check", 1, 0, 1), "stackbisect-check")
+        sample = job_manifest(
+            self._template, JobRequest("check", "check", 1, 0, 1), "stackbisect-check"
+        )
         try:
             api.call("POST", api.jobs, sample, dryRun="All", fieldValidation="Strict")
         except RefusedError as error:
@@ -92,26 +93,21 @@ class KubernetesCluster:
 
     @contextmanager
     def job(self, request: JobRequest) -> Iterator[KubernetesJob]:
-        if not (request.image or self._template.image):
-            raise UsageError(
-                "The pods have no image.",
-                "Name one in the file of --kubernetes-config, or give --runtime docker and a "
-                "registry as --store.",
-            )
         with self._name_for(request) as name:
-            manifest = self._manifest(request, name)
-            job = KubernetesJob(self._api, manifest, self._template.settings, self._progress)
+            manifest = job_manifest(self._template, request, name)
+            settings = self._template.settings
+            job = KubernetesJob(self._api, request, manifest, settings, self._progress)
             try:
                 with ExitStack() as turn:
                     if not job.take_over() and request.nodes > 1:
-                        turn.enter_context(self._turn_at(request.among))
-                    job.start(request.among, placed=turn.close)
+                        turn.enter_context(self._turn_at(request))
+                    job.start(placed=turn.close)
                 yield job
             finally:
                 job.delete()
 
     def describe(self, request: JobRequest) -> str:
-        manifest = self._manifest(request, _name_of(request))
+        manifest = job_manifest(self._template, request, _name_of(request))
         if self._template.namespace:
             manifest["metadata"]["namespace"] = self._template.namespace
         text = yaml.dump(json.loads(json.dumps(manifest)), Dumper=_Dumper, sort_keys=False)
@@ -150,10 +146,6 @@ class KubernetesCluster:
             self._progress.say(f"Kubernetes: left out {', '.join(left_out)}")
         return sorted(name for name, why in reasons.items() if not why)
 
-    def _manifest(self, request: JobRequest, name: str) -> Json:
-        image = request.image or self._template.image or _CELL_IMAGE
-        return job_manifest(self._template, request, name, image)
-
     @contextmanager
     def _name_for(self, request: JobRequest) -> Iterator[str]:
         """Reserves the launch's name. Two launches with one key never share a Job."""
@@ -166,10 +158,10 @@ class KubernetesCluster:
             self._names.discard(name)
 
     @contextmanager
-    def _turn_at(self, among: Sequence[str]) -> Iterator[None]:
-        """Lets one job at a time be placed on these nodes, or each might get half of its own."""
+    def _turn_at(self, request: JobRequest) -> Iterator[None]:
+        """Lets one job at a time be placed on the same nodes, or each might get half of its own."""
         with self._lock:
-            turn = self._turns[tuple(sorted(among))]
+            turn = self._turns[frozenset(request.among), frozenset(request.avoid)]
         while not turn.acquire(timeout=0.2):
             raise_if_cancelled()
         try:

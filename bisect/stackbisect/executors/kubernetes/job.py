@@ -16,7 +16,7 @@ from stackbisect.executors.kubernetes.manifest import DIRECTORY, HEARTBEAT, SPEC
 from stackbisect.executors.kubernetes.objects import Json, field
 from stackbisect.executors.kubernetes.status import Loss, Obstacle, Outlook
 from stackbisect.executors.kubernetes.template import Settings
-from stackbisect.executors.remote.cluster import NodeLostError
+from stackbisect.executors.remote.cluster import JobRequest, NodeLostError
 from stackbisect.model.errors import InfraError, StackbisectError
 from stackbisect.model.progress import Progress
 from stackbisect.system.process import pause
@@ -48,10 +48,12 @@ class Pod:
 class KubernetesJob:
     """`start` fills `machines`. Whatever it raises, `delete` must follow."""
 
-    def __init__(self, api: Api, manifest: Json, settings: Settings, progress: Progress) -> None:
+    def __init__(
+        self, api: Api, request: JobRequest, manifest: Json, settings: Settings, progress: Progress
+    ) -> None:
         self.name: str = manifest["metadata"]["name"]
         self.machines: Sequence[Pod] = ()
-        self._api, self._manifest = api, manifest
+        self._api, self._request, self._manifest = api, request, manifest
         self._settings, self._progress = settings, progress
         self._path = f"{api.jobs}/{self.name}"
         self._container = manifest["spec"]["template"]["spec"]["containers"][0]["name"]
@@ -77,11 +79,10 @@ class KubernetesJob:
         self._remove()
         return False
 
-    def start(self, order: Sequence[str], placed: Callable[[], None]) -> None:
+    def start(self, placed: Callable[[], None]) -> None:
         """Creates the Job unless it was taken over, and waits until every pod runs.
 
-        It calls `placed` once other jobs need not hold back for this one. Pods on the nodes of
-        `order` are listed in that order.
+        It calls `placed` once other jobs need not hold back for this one.
         """
         threading.Thread(target=self._look_after, daemon=True).start()
         give_up = time.monotonic() + self._settings.queue_seconds
@@ -95,8 +96,6 @@ class KubernetesJob:
             self._remove()
             pause(random.uniform(0.02, 0.1) * self._settings.stuck_seconds)
         pods.sort(key=status.index_of)
-        if {status.node_of(pod) for pod in pods} == set(order):
-            pods.sort(key=lambda pod: order.index(status.node_of(pod)))
         self._started = pods
         self.machines = [
             Pod(status.node_of(it), it["status"]["podIP"], status.name_of(it), self) for it in pods

@@ -5,8 +5,11 @@ itself once nobody looks after it.
 """
 
 import math
+import os
+import socket
 from copy import deepcopy
 
+from stackbisect.config.cell import Base
 from stackbisect.executors.kubernetes.objects import Json, field, items
 from stackbisect.executors.kubernetes.template import PREFIX, REQUIRED, Template
 from stackbisect.executors.remote.cluster import JobRequest
@@ -39,11 +42,12 @@ echo nobody looked after it >/dev/termination-log
 
 
 def run_label(run: str) -> str:
-    return content_key(run)
+    """Returns what marks a run's jobs. Others in the namespace may have a run of the same name."""
+    return content_key(run, socket.gethostname(), os.getuid())
 
 
-def job_manifest(template: Template, request: JobRequest, name: str, image: str) -> Json:
-    settings = template.settings
+def job_manifest(template: Template, request: JobRequest, name: str) -> Json:
+    settings, image = template.settings, request.image or template.image or Base().image
     ours = {RUN_LABEL: run_label(request.run), JOB_LABEL: name}
     # What a resumed run needs of a job to take it over. It may know other nodes by then.
     spec_key = content_key(template.spec, image, request.nodes, request.gpus_each, request.alone)
@@ -107,7 +111,7 @@ def _pod_spec(template: Template, request: JobRequest, name: str, image: str) ->
     main.update(image=image, command=["sh", "-c", _HOLD, "hold", *limits])
     main["terminationMessagePolicy"] = "FallbackToLogsOnError"
     main.pop("terminationMessagePath", None)
-    _add_gpus(spec, main, template.gpu_resource, request.gpus_each)
+    _add_gpus(spec, main, template.gpu_resource, request)
     _add_volume(spec, main, "files", DIRECTORY, {})
     _add_volume(spec, main, "home", _HOME, {})
     _add_volume(spec, main, "shm", "/dev/shm", {"medium": "Memory"})
@@ -117,18 +121,21 @@ def _pod_spec(template: Template, request: JobRequest, name: str, image: str) ->
     return spec
 
 
-def _add_gpus(spec: Json, main: Json, resource: str | None, count: int) -> None:
+def _add_gpus(spec: Json, main: Json, resource: str | None, request: JobRequest) -> None:
     """Asks for the launch's GPUs, or for the template's if those are more."""
     if not resource:
         return
     given = [field(main, "resources", key, resource) or 0 for key in ("limits", "requests")]
-    if not (count := max(count, *map(int, given))):
+    if count := max(request.gpus_each, *map(int, given)):
+        for key in ("limits", "requests"):
+            main.setdefault("resources", {}).setdefault(key, {})[resource] = count
+        # An image that is not NVIDIA's might get nvidia-smi, and no CUDA driver.
+        _add_variable(main, "NVIDIA_DRIVER_CAPABILITIES", "compute,utility")
+    else:
         # NVIDIA's images ask for all GPUs, and many nodes would give a pod those of others.
         _add_variable(main, "NVIDIA_VISIBLE_DEVICES", "void")
-        return
-    for key in ("limits", "requests"):
-        main.setdefault("resources", {}).setdefault(key, {})[resource] = count
-    if not any(it.get("key") == resource for it in items(spec, "tolerations")):
+    is_tolerated = any(it.get("key") == resource for it in items(spec, "tolerations"))
+    if (count or request.among) and not is_tolerated:
         toleration = {"key": resource, "operator": "Exists", "effect": "NoSchedule"}
         spec.setdefault("tolerations", []).append(toleration)
 
