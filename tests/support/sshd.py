@@ -86,7 +86,7 @@ class SshFleet:
         self.variables = {"PATH": f"{directory}/bin:{os.environ['PATH']}"}
         self._log = cleanup.enter_context((directory / "log").open("w"))
         self._first = {}  # The first process of each running host.
-        self._boots = 0
+        self._booted, self._boots = {}, 0
 
     @property
     def names(self):
@@ -108,12 +108,11 @@ class SshFleet:
 
     def processes(self, name):
         """Returns the processes on a host that logins have started, apart from sshd's own."""
-        return [it for it, line in self._descendants(name) if not line.startswith("sshd")]
+        return [it for it, program in self._logins(name) if not program.startswith("sshd")]
 
     def connections(self, name):
         """Returns the processes that serve the connections to a host."""
-        found = self._descendants(name)
-        return [it for it, line in found if line.startswith("sshd") and "listener" not in line]
+        return [it for it, program in self._logins(name) if program.startswith("sshd")]
 
     def cut(self, name):
         """Breaks every ssh connection to a host. What they have detached goes on."""
@@ -154,6 +153,8 @@ class SshFleet:
             ready = self.files(name) / "run/sshd.pid"
             wait_until(lambda: ready.exists() or has_ended(self._first[name].pid))  # noqa: B023
             assert ready.exists(), (self.directory / "log").read_text()[-1500:]
+            wait_until(lambda: len(self._first[name].children()) == 2)  # noqa: B023
+            self._booted[name] = self._first[name].children()
 
     def set_up(self):
         self._hub = self._hold("unshare", "--net", "cat")
@@ -257,7 +258,7 @@ class SshFleet:
             "ip link set lo up; ip link set eth0 up",
             # The host ends with its input, so even tests that are killed leave nothing.
             'exec env -i "$(command -v chroot)" . /bin/sh -c \''
-            "/usr/sbin/sshd -D -e -f /etc/ssh/config & /bin/cat >/dev/null'",
+            "/usr/sbin/sshd -D -e -f /etc/ssh/config & /bin/cat >/dev/null; exit'",
         ]
         spaces = ["--net", "--mount", "--uts", "--ipc", "--pid", "--fork", "--kill-child"]
         holder = self._hold("unshare", *spaces, "sh", "-c", "\n".join(lines))
@@ -272,12 +273,13 @@ class SshFleet:
         holder.stdin.write(b"\n")
         holder.stdin.flush()
 
-    def _descendants(self, name):
+    def _logins(self, name):
+        """Returns each live process with its program's name, but for those of the boot."""
         found = []
         for process in self._first[name].children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                if (line := " ".join(process.cmdline())) not in ("", "/bin/cat"):
-                    found.append((process, line))
+                if process not in self._booted[name] and not has_ended(process.pid):
+                    found.append((process, process.name()))
         return found
 
     def _on_network(self, name, *argv):
