@@ -11,7 +11,16 @@ from stackbisect.executors.slurm.executor import SlurmExecutor, describe_slurm_j
 from stackbisect.executors.slurm.fleet import SlurmFleet
 from stackbisect.model.progress import Progress
 
-CLUSTERS: dict[str, Callable[[ExecutorOptions, Progress], Cluster]] = {}
+
+def _ssh(options: ExecutorOptions, progress: Progress) -> Cluster:
+    from stackbisect.executors.ssh.cluster import SshCluster
+
+    return SshCluster.from_options(options, progress)
+
+
+CLUSTERS: dict[str, Callable[[ExecutorOptions, Progress], Cluster]] = {
+    "ssh": _ssh,
+}
 """The clusters whose nodes see none of this machine's files. A row here is all that one needs."""
 
 

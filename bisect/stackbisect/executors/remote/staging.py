@@ -149,8 +149,7 @@ class Staged:
 
     def remove(self) -> None:
         """Deletes the launch's files from the node. If it cannot be reached, they expire."""
-        with suppress(NodeLostError):
-            self._store.ask("deleting a launch's files", 'remove "$work"')
+        self._store.remove_work()
 
     @property
     def _back(self) -> PathMap:

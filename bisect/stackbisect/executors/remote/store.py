@@ -31,6 +31,7 @@ from stackbisect.storage.cache.files import content_key
 from stackbisect.system.process import raise_if_cancelled
 
 _DAYS_KEPT = 7
+_REMOVAL_SECONDS = 60
 _DEFAULT = '"${XDG_CACHE_HOME:-$HOME/.cache}/stackbisect-node"'
 # A path is put into users' shell commands and search paths, where these would change its meaning.
 _PLAIN_PATH = re.compile(r"/[\w./@+-]*")
@@ -149,6 +150,11 @@ class NodeStore:
         with suppress(NodeFullError):
             return ask(self.machine, doing, self.script(text), sent())
         return ask(self.machine, doing, self.script(f"expire\n{text}"), sent())
+
+    def remove_work(self) -> None:
+        """Deletes the launch's directory, even after Ctrl-C. If that fails, it expires."""
+        with suppress(NodeLostError), self.machine.shell(self.script('remove "$work"')) as channel:
+            channel.wait(_REMOVAL_SECONDS)
 
     def alike(self, trees: Sequence[Tree], python: str) -> list[Tree]:
         """Returns the trees that the node has at the same paths, as on a shared file system.

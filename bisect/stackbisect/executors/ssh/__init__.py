@@ -1,0 +1,1 @@
+"""Hosts that are reached with the system's ssh. Start with `cluster.py`."""
