@@ -77,7 +77,7 @@ def shipment_of(task: Task, contents: Contents | None) -> Shipment:
     for path in task.reads:
         # Of the cache's mirrors, a checkout needs only those that it borrows objects from.
         is_wanted = path.parent != cache_root() and not _is_under(path, own)
-        if is_wanted and (path.is_relative_to(cache_root()) or not _is_key_or_setting(path)):
+        if is_wanted and (not is_private(path)):
             if path.is_relative_to(_PACKAGE):  # Not the whole venv that it is installed in.
                 forest.plant(Tree(path) if path.is_dir() else Tree(path.parent, (path.name,)))
             else:
@@ -97,11 +97,6 @@ def _is_under(path: Path, directories: Iterable[Path]) -> bool:
     return any(map(path.is_relative_to, directories))
 
 
-def _is_key_or_setting(path: Path) -> bool:
-    """Returns whether a path is one such as ~/.ssh or ~/.aws/credentials."""
-    return is_private(path) and len(path.relative_to(Path.home().resolve()).parts) <= 2
-
-
 def _named_by(task: Task, forest: Forest, own: Sequence[Path]) -> tuple[list[Path], list[Tree]]:
     """Returns the files and directories that a task's command or variables name, and that nothing
     else brings along. A Python script takes the code beside it."""
@@ -109,10 +104,10 @@ def _named_by(task: Task, forest: Forest, own: Sequence[Path]) -> tuple[list[Pat
     directories = []
     for path in sorted(set(_paths_in([*task.argv, *task.env.values()]))):
         known = _is_under(path, [*own, *forest.aliases]) or forest.holder(path)
-        if known or is_of_the_system(path) or _is_key_or_setting(path) or path == cache_root():
+        if known or is_of_the_system(path) or is_private(path) or path == cache_root():
             continue
         if os.path.isdir(path):  # noqa: PTH112 - Unlike Path.is_dir, it never raises.
-            if path.is_relative_to(cache_root()) or _is_under(path, [cache_root().parent]):
+            if path.is_relative_to(cache_root()):
                 continue
             tree, is_whole = users_directory(path)
             if not is_whole:

@@ -46,13 +46,13 @@ touch "$work/task/.staged" "$work/now" || exit
 until [ "$work/now" -nt "$work/task/.staged" ]; do touch "$work/now" || exit; done
 : >"$work/ready"
 """
+# Not every tar takes a list of files, so they are gathered in a directory first.
 _FETCH = r"""
-cd "$work/task" || exit
+remove "$work/written"; mkdir "$work/written" && cd "$work/task" || exit
 newer=-newer; find .staged -cnewer .staged 2>/dev/null && newer=-cnewer
-echo ./.staged >../written || exit
-find {directories} \( -name .git -o -name __pycache__ -o -name '*\\*' -o -name '*
-*' \) -prune -o \( -type f -o -type l \) $newer .staged -print >>../written 2>/dev/null
-tar -cf - -T ../written || [ $? = 1 ]
+find {directories} \( -name .git -o -name __pycache__ \) -prune -o \( -type f -o -type l \) \
+    $newer .staged -exec sh -c 'tar -cf - "$@" | (cd ../written && tar -xf -)' sh {{}} + || exit
+cd ../written && tar -cf - .
 """
 
 

@@ -196,9 +196,10 @@ def is_of_the_system(path: Path) -> bool:
 
 
 def is_private(path: Path) -> bool:
-    """Returns whether a path is among the hidden files of the home directory, such as keys."""
+    """Returns whether a path is one such as ~/.ssh or ~/.aws/credentials, which never travels."""
     home = Path.home().resolve()
-    return path.is_relative_to(home) and str(path.relative_to(home)).startswith(".")
+    inner = path.relative_to(home).parts if path.is_relative_to(home) else ()
+    return 0 < len(inner) <= 2 and inner[0].startswith(".")
 
 
 def users_directory(directory: Path) -> tuple[Tree | None, bool]:
