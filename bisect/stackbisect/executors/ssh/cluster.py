@@ -5,6 +5,7 @@ import os
 import resource
 import shlex
 import shutil
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ from stackbisect.storage.cache.files import cache_directory, content_key, write_
 
 DIRECTORY = "STACKBISECT_SSH_DIRECTORY"
 _JOB = "STACKBISECT_SSH_JOB"  # Marks a job's processes, which are the only ones that it ends.
-_LEFT_OUT_SECONDS = 300
+_LEAST_SECONDS_OUT, _TIMES_AS_LONG_OUT = 5, 20  # So that dead hosts take little of a run's time.
 _FILES_EACH = 8
 _END_JOB = """
 signal() {{
@@ -73,7 +74,7 @@ class SshJob:
 class SshCluster:
     """The hosts that the user names. One that cannot be reached is named and left out."""
 
-    assigns_gpus = False
+    assigns_gpus = runs_images = False
 
     def __init__(self, hosts: Sequence[SshHost], progress: Progress) -> None:
         self._hosts, self._progress = hosts, progress
@@ -82,6 +83,7 @@ class SshCluster:
         self._unreachable: dict[str, tuple[float, NodeLostError]] = {}
         self._faults = Counter[str]()
         self._reached: set[str] = set()
+        self._listing = threading.Lock()
         _allow_open_files(len(hosts) * _FILES_EACH)
 
     @classmethod
@@ -100,8 +102,15 @@ class SshCluster:
     def jobs_at_once(self) -> int:
         return sum(it.slots or 1 for it in self._hosts)
 
+    def gpus_on(self, name: str) -> int | None:
+        return None
+
     def node_names(self) -> Sequence[str]:
-        self._reach([it for it in self._hosts if it.name not in self._reached])
+        with self._listing:
+            now = time.monotonic()
+            due = {name for name, (until, _) in [*self._unreachable.items()] if until <= now}
+            known = {*self._reached, *self._unreachable} - due
+            self._reach([it for it in self._hosts if it.name not in known])
         if not (names := [it.name for it in self._hosts if it.name not in self._unreachable]):
             raise self._too_few(self._hosts, 1)
         return names
@@ -155,7 +164,9 @@ class SshCluster:
 
     def _suitable(self, request: JobRequest) -> list[SshHost]:
         named = [self._ways[it].host for it in request.among if it in self._ways]
-        hosts = named if request.among else self._hosts
+        hosts = [
+            it for it in (named if request.among else self._hosts) if it.name not in request.avoid
+        ]
         suitable = [it for it in hosts if it.slots is None or it.slots >= request.gpus_each]
         if len(suitable) < request.nodes:
             raise InfraError(
@@ -182,13 +193,15 @@ class SshCluster:
         """Logs in to hosts, and returns the names of those on which that failed."""
 
         def log_in(host: SshHost) -> None:
+            started = time.monotonic()
             try:
                 with self._ways[host.name].shell(":", {}) as channel:
                     channel.wait(60)
             except NodeLostError as error:
                 if host.name not in self._unreachable:
                     self._progress.say(f"warning: {error.cause} It is left out.")
-                self._unreachable[host.name] = time.monotonic() + _LEFT_OUT_SECONDS, error
+                seconds = _LEAST_SECONDS_OUT + _TIMES_AS_LONG_OUT * (time.monotonic() - started)
+                self._unreachable[host.name] = started + seconds, error
             else:
                 self._unreachable.pop(host.name, None)
                 self._reached.add(host.name)
