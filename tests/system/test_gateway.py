@@ -11,7 +11,13 @@ import stackbisect
 _SOURCE = Path(stackbisect.__file__).parent
 _GATEWAY = ("system/process.py", "system/subreaper.py")
 # These run alone on another Python, where stackbisect cannot be imported.
-_ALONE = ("suite/", "/import_hook.py", "/pytest_plugin.py", "/rattler_child.py")
+_ALONE = (
+    "suite/",
+    "executors/remote/agent/",
+    "/import_hook.py",
+    "/pytest_plugin.py",
+    "/rattler_child.py",
+)
 _ALONE += ("overlay/assemble.py", "overlay/compile_cache.py", "overlay/startup.py")
 _GITPYTHON = "sources/"  # It starts git itself.
 

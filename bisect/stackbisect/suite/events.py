@@ -35,12 +35,22 @@ def is_there(file: Path) -> bool:
     return file.exists()
 
 
+def node_name() -> str:
+    """Returns this node's name as the user knows it. A pod's host name is not its node's."""
+    return os.environ.get("STACKBISECT_NODE") or socket.gethostname()
+
+
+def own_file(directory: Path, suffix: str) -> Path:
+    """Returns a file of this process's own, whichever nodes write to the directory."""
+    return directory / f"{node_name().replace('/', '-')}-{os.getpid()}{suffix}"
+
+
 class Reporter:
     """Writes one rank's events. The rank and its wrapper append to the same file."""
 
     def __init__(self, directory: Path, across_nodes: bool = False) -> None:
         self._across_nodes = across_nodes
-        self.file = directory / f"{socket.gethostname()}-{os.getpid()}.events"
+        self.file = own_file(directory, ".events")
         self._descriptor = os.open(self.file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
     def report(self, event: str, **fields: Any) -> None:

@@ -41,9 +41,10 @@ class Facts:
     mpirun: str = ""  # Its version text.
     srun: str = ""  # Its list of MPI types.
     slurm: Mapping[str, str] = field(default_factory=dict)  # The caller's variables for srun.
-    # In a Slurm job of stackbisect's: the command that stands in for srun, and the job's size.
+    # In a Slurm job of stackbisect's: the command that stands in for srun.
     relay: Sequence[str] = ()
-    nodes: int = 1
+    agent: Sequence[str] = ()  # Over ssh or in pods: the command that has agents start the ranks.
+    nodes: int = 1  # Those of a job of stackbisect's.
 
     def build(self, framework: str) -> Build:
         return self.frameworks.get(framework, Build())

@@ -8,7 +8,7 @@ import math
 import os
 import signal
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
@@ -16,7 +16,7 @@ from . import catalogue
 from .adapters.table import ADAPTERS
 from .checks.users import users_check
 from .inventory import describe_stack
-from .launch.launchers import LAUNCHERS, for_srun, launcher_variables
+from .launch.launchers import AGENT, EVERY_LAUNCHER, LAUNCHERS, for_srun, launcher_variables
 from .masking import known, masked, masked_throughout
 from .outcome import FAILURES, INFRA, NOT_RUN, BrokenStackError, NotRunError, Outcome
 from .plan import Context
@@ -128,7 +128,9 @@ def _prepare(args: argparse.Namespace, work: Path) -> Context:
     device = args.device or ("gpu" if meant_for_gpus else "cpu")
     ranks = settings.ranks or (len(facts.gpus) if device == "gpu" else 0) or DEFAULT_RANKS
     named = args.named or args.probe
-    return Context(facts, LAUNCHERS, settings, device, ranks, work, named, args.verbose)
+    if facts.agent:
+        settings = replace(settings, launcher=AGENT)
+    return Context(facts, EVERY_LAUNCHER, settings, device, ranks, work, named, args.verbose)
 
 
 def _show(names: Sequence[str], outcome: Outcome) -> None:

@@ -1,4 +1,4 @@
-"""Lets ranks that srun started find each other, as a framework's own launcher would.
+"""Lets ranks that srun or an agent started find each other, as a framework's own launcher would.
 
 They exchange their places through the launch's directory, and set the variables that follow.
 """
@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Sequence
 
-from .events import is_there
+from .events import is_there, node_name
 
 _POLL_SECONDS = 0.01
 _SIOCGIFADDR = 0x8915
@@ -40,11 +40,7 @@ class Rendezvous:
 
     def join(self) -> None:
         """Waits for all ranks, and sets the variables that the user has not. The rank calls it."""
-        own = [os.environ["SLURM_NODEID"], os.environ.get("SLURM_LAUNCH_NODE_IPADDR", LOOPBACK)]
-        nodes, launched_from = zip(*self.gather("place", own))
-        # A node's own name often means its loopback, so the network is the one that srun used.
-        far = [address for address in launched_from if not address.startswith("127.")]
-        address = _own_address(far[0]) if far and len(set(nodes)) > 1 else LOOPBACK
+        nodes, address = self._places()
         interface = _interface_of(address)
         variables = {"GLOO_SOCKET_IFNAME": interface, **self.variables(nodes, address, interface)}
         if address != LOOPBACK and "OMPI_MCA_btl_tcp_if_exclude" not in os.environ:
@@ -53,6 +49,18 @@ class Rendezvous:
         for name, value in variables.items():
             if value != "":
                 os.environ.setdefault(name, str(value))
+
+    def _places(self) -> tuple[Sequence[str], str]:
+        """Returns each rank's node, and this rank's address.
+
+        A node's own name often means its loopback, so the network is the one that the launcher used.
+        """
+        if "STACKBISECT_ADDRESS" in os.environ:
+            return self.gather("place", node_name()), os.environ["STACKBISECT_ADDRESS"]
+        own = [os.environ["SLURM_NODEID"], os.environ.get("SLURM_LAUNCH_NODE_IPADDR", LOOPBACK)]
+        nodes, launched_from = zip(*self.gather("place", own))
+        far = [address for address in launched_from if not address.startswith("127.")]
+        return nodes, _own_address(far[0]) if far and len(set(nodes)) > 1 else LOOPBACK
 
     def gather(self, what: str, own: object) -> list[Any]:
         """Publishes this rank's value, waits for those of all ranks, and returns them in order."""

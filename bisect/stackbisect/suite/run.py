@@ -10,6 +10,7 @@ from typing import Any, Callable, Sequence
 from .catalogue import NOT_INSTALLED
 from .checks.users import users_config
 from .facts import TORCH, Facts
+from .launch.launchers import AGENT
 from .outcome import (
     BROKEN,
     FAILURES,
@@ -121,7 +122,7 @@ def require_gpus(config: LaunchConfig, context: Context) -> None:
         if facts.unreached_driver:
             summary += f": add {facts.unreached_driver} to LD_LIBRARY_PATH"
         raise BrokenStackError(wrong("torch sees no GPU", summary))
-    gpus = len(facts.gpus) * (facts.nodes if by_slurm else 1)
+    gpus = len(facts.gpus) * (facts.nodes if by_slurm or config.launcher == AGENT else 1)
     if gpus < ranks:
         raise PrerequisiteError(f"{ranks} ranks need {ranks} GPUs, and there are {gpus} here")
 

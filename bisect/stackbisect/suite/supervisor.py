@@ -23,7 +23,7 @@ from .launch.blame import (
     timed_out,
 )
 from .launch.launch import Launch
-from .launch.launchers import LAUNCHERS, launcher_named
+from .launch.launchers import launcher_named
 from .outcome import BROKEN, HANG, INFRA, LACKING, NOT_RUN, Outcome, listing
 from .plan import Context, Job, LaunchConfig, Result
 from .proof import prove
@@ -62,13 +62,14 @@ def start(config: LaunchConfig, context: Context, **plan: Any) -> Launch:
         variables.setdefault("SLURM_GPUS", str(config.ranks))
     plan = {**vars(config), "device": context.device, "program": None, **plan}
     is_program = bool(plan["program"])
-    plan["needs_rendezvous"] = _needs_rendezvous(config.framework, context.facts, is_program)
+    plan["needs_rendezvous"] = _needs_rendezvous(config, context.facts, is_program)
     return Launch(context.work, invocation, plan, variables, context.echo)
 
 
-def _needs_rendezvous(framework: str, facts: Facts, is_program: bool) -> bool:
-    """Returns whether ranks that srun starts need the suite's help to find each other."""
-    joins_by_itself = framework != TORCH and LAUNCHERS["srun"].framework(facts) == framework
+def _needs_rendezvous(config: LaunchConfig, facts: Facts, is_program: bool) -> bool:
+    """Returns whether ranks that srun or agents start need the suite's help to find each other."""
+    framework = config.framework
+    joins_by_itself = TORCH != framework == launcher_named(config.launcher).framework(facts)
     return not joins_by_itself and ADAPTERS[framework].needs_rendezvous(facts, is_program)
 
 

@@ -14,7 +14,7 @@ from typing import Any, Mapping, Sequence
 from .adapters.table import ADAPTERS
 from .facts import TORCH, Build, Facts
 from .launch.blame import describe_crash
-from .launch.launchers import ENTRY, RELAY
+from .launch.launchers import AGENT, ENTRY, RELAY
 from .libraries import MISSING, locate
 from .outcome import HANG, Outcome
 
@@ -28,8 +28,9 @@ def survey(work: Path, slurm: Mapping[str, str]) -> Facts:
     """Returns the facts of the stack and its host. `slurm` are the variables that srun needs."""
     installed = _import_frameworks(work)
     gpus, driver_error = _gpus_of_the_host()
-    agent, _, nodes = os.environ.pop(RELAY, "").partition(" ")
-    relay = [sys.executable, str(ENTRY), "launch.relay", agent] if agent else []
+    name, nodes, *kind = os.environ.pop(RELAY, " 1").split(" ")
+    asking = [sys.executable, str(ENTRY), "launch.relay", name] if name else []
+    relay, agent = ([], asking) if AGENT in kind else (asking, [])
     listing = ["env", *map("=".join, slurm.items()), "srun", "--mpi=list"]
     return replace(
         installed,
@@ -37,7 +38,8 @@ def survey(work: Path, slurm: Mapping[str, str]) -> Facts:
         srun=output_of(relay) if relay else output_of(listing, seconds=5),
         slurm=slurm,
         relay=relay,
-        nodes=int(nodes or 1),
+        agent=agent,
+        nodes=int(nodes),
         driver=gpus[0][0] if gpus else "",
         host_gpus=[name for _, _, name in gpus],
         driver_error=driver_error,

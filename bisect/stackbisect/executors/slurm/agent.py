@@ -99,7 +99,8 @@ class Relay:
         if not request["ranks"]:
             return ["srun", "--mpi=list"]
         srun = [*self._steps.srun(request["ranks"], request["mpi"]), f"--chdir={request['cwd']}"]
-        return [*srun, *agent_command("rank", self._directory, *request["argv"])]
+        own = ["env", *map("=".join, request["env"].items()), *request["argv"]]
+        return [*srun, *agent_command("rank", self._directory, *own)]
 
 
 _INSPECT_SECONDS = 120
@@ -234,4 +235,4 @@ if __name__ == "__main__":
     try:
         main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])
     except KeyboardInterrupt:
-        sys.exit("the agent was job_variables to end")
+        sys.exit("the agent was told to end")

@@ -86,6 +86,11 @@ class Adapter(ABC):
         """Returns whether the suite must tell ranks that srun started how to find each other."""
         return False
 
+    def require_own_rendezvous(self, facts: Facts) -> None:
+        """Raises if only MPI can join the framework's ranks, since agents start them without it."""
+        if facts.build(self.name).joins_by_mpi and not self.needs_rendezvous(facts, True):
+            raise NotRunError(f"this {self.title} has only MPI, which spans nodes only under Slurm")
+
     def rendezvous(self, directory: Path, rank: int, size: int, needed: bool) -> Rendezvous:
         """Returns what sets the variables of a rank that srun started."""
         return Rendezvous(directory, rank, size)
@@ -101,6 +106,8 @@ class Adapter(ABC):
         absent = context.launchers[launcher].why_absent(context.facts)
         if absent:
             raise NotRunError(absent)
+        if context.facts.agent and launcher == context.settings.launcher:
+            self.require_own_rendezvous(context.facts)
         return LaunchConfig(launcher, context.ranks, self.name, variables=self.variables)
 
     def require(self, facts: Facts) -> None:

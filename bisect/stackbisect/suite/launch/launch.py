@@ -20,7 +20,7 @@ from ..events import DUMP, PLAN, STOP, Rank, fingerprints
 from ..hangs.flight_recorder import EVENT
 from ..masking import without_secrets
 from ..plan import Invocation
-from .launchers import ENTRY
+from .launchers import ENTRY, RELAYED
 
 _POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.005, 0.1
 _KEPT_BYTES = 1 << 16
@@ -51,11 +51,9 @@ class Launch:
         env = {**os.environ, "PYTHONUNBUFFERED": "1", **added}
         facts = {"given": fingerprints(env), "supervisor": [socket.gethostname(), os.getpid()]}
         (self.directory / PLAN).write_text(json.dumps({**plan, **facts}))
-        *launcher, last = invocation.argv
         if invocation.relayed:
-            changed = [name for name in env if name == "PATH" or env[name] != os.environ.get(name)]
-            launcher += ["env", *(f"{name}={env[name]}" for name in changed)]
-        argv = [*launcher, last, str(ENTRY), "launch.wrapper", str(self.directory)]
+            env[RELAYED] = json.dumps(self._for_other_nodes(env))
+        argv = [*invocation.argv, str(ENTRY), "launch.wrapper", str(self.directory)]
         words = [*map("=".join, added.items()), *argv]
         self._accept(f"launching: {' '.join(map(shlex.quote, words))}\n".encode(errors="replace"))
         self._tail = b""
@@ -144,6 +142,17 @@ class Launch:
                     os.killpg(self._launcher.pid, number)
                     self._launcher.wait(seconds)
         self._reader.join(1)
+
+    def _for_other_nodes(self, env: Mapping[str, str]) -> dict[str, object]:
+        """Returns what a relay's ranks need beyond the task: the variables that the suite has set,
+        the suite itself, and the directories that they share."""
+        changed = [name for name in env if name == "PATH" or env[name] != os.environ.get(name)]
+        shared = [self.directory, *self.directory.parent.glob("recorder-*")]
+        return {
+            "env": {name: env[name] for name in changed},
+            "copied": [str(ENTRY.parent)],
+            "shared": list(map(str, shared)),
+        }
 
     def _nccl_logging(self, env: Mapping[str, str]) -> dict[str, str]:
         """Returns the variables that make NCCL log its INIT subsystem, which the proof is read

@@ -21,8 +21,11 @@ _OF_A_LAUNCHER = re.compile(
     r"|((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
 )
 _FOR_SRUN = ("SLURM_CONF", "SLURM_JOB_ID")
-# In a Slurm job of stackbisect's: the socket that runs srun for the suite, and how many nodes.
+# In a job of stackbisect's: the socket that starts ranks for the suite, how many nodes there are,
+# and `AGENT` unless srun does it.
 RELAY = "STACKBISECT_RELAY"
+RELAYED = "STACKBISECT_RELAYED"  # What a launch tells the relay, as JSON.
+AGENT = "agent"  # The launcher across nodes that share no files, which the agents mirror.
 ENTRY = Path(__file__).parents[1] / "entry.py"
 _QUEUE_SECONDS = 30
 
@@ -104,7 +107,16 @@ _PLAIN_PYTHON = Launcher(
     lambda facts: TORCH,
     [("", "", "")],
 )
+_BY_AGENTS = Launcher(
+    lambda ranks, facts: Invocation([*facts.agent, str(ranks), "none", sys.executable], {}, True),
+    lambda facts: "",
+    lambda facts: TORCH,
+    [("STACKBISECT_RANK", "STACKBISECT_SIZE", "STACKBISECT_LOCAL_RANK")],
+)
+EVERY_LAUNCHER = {**LAUNCHERS, NO_LAUNCHER: _PLAIN_PYTHON, AGENT: _BY_AGENTS}
+"""With those that only stackbisect chooses."""
+BARE_LAUNCHERS = ("srun", AGENT)  # They tell a rank its place, and not where the others are.
 
 
 def launcher_named(name: str) -> Launcher:
-    return _PLAIN_PYTHON if name == NO_LAUNCHER else LAUNCHERS[name]
+    return EVERY_LAUNCHER[name]

@@ -1,20 +1,24 @@
-"""Stands in for srun in a Slurm job of stackbisect's, whose agent runs the real one."""
+"""The launcher in a job of stackbisect's: it asks the job's agent to start the ranks."""
 
 from __future__ import annotations
 
 import array
 import json
+import os
 import socket
 import sys
 from pathlib import Path
 
+from .launchers import RELAYED
+
 
 def main(name: str, ranks: str = "0", mpi: str = "none", *argv: str) -> None:
-    """Asks the agent to run `argv` on that many ranks, and exits with srun's status.
+    """Asks the agent to run `argv` on that many ranks, and exits with their launcher's status.
 
     With no ranks, srun lists its MPI types.
     """
     request = {"ranks": int(ranks), "mpi": mpi, "argv": argv, "cwd": str(Path.cwd())}
+    request.update(json.loads(os.environ.get(RELAYED, "{}")))
     with socket.socket(socket.AF_UNIX) as agent:
         agent.connect(f"\0{name}")
         output = array.array("i", [sys.stdout.fileno()])

@@ -14,7 +14,6 @@ import os
 import runpy
 import select
 import signal
-import socket
 import sys
 import time
 from contextlib import suppress
@@ -24,11 +23,11 @@ from typing import Any
 
 from .. import libraries
 from ..adapters.table import ADAPTERS
-from ..events import DUMP, PLAN, STOP, Reporter, fingerprint, is_there
+from ..events import DUMP, PLAN, STOP, Reporter, fingerprint, is_there, node_name
 from ..hangs.flight_recorder import Recorder
 from ..masking import masked
 from .blame import is_failed_wait
-from .launchers import launcher_named
+from .launchers import BARE_LAUNCHERS, launcher_named
 
 _POLL_SECONDS = 0.05
 _KEPT_BYTES = 1 << 18
@@ -43,9 +42,9 @@ def main(directory_name: str) -> None:
     leaked = sorted(
         name for name, it in os.environ.items() if plan["given"].get(name) != fingerprint(it)
     )
-    reporter.report("started", rank=rank, size=size, host=socket.gethostname())
+    reporter.report("started", rank=rank, size=size, host=node_name())
     rendezvous = None
-    if plan["launcher"] == "srun":
+    if plan["launcher"] in BARE_LAUNCHERS:
         adapter = ADAPTERS[plan["framework"]]
         rendezvous = adapter.rendezvous(directory, rank, size, plan["needs_rendezvous"])
     output, child_output = os.pipe()
@@ -185,5 +184,5 @@ def _status(child: int) -> int | None:
 def _is_over(directory: Path, supervisor: Any) -> bool:
     """Returns whether the supervisor has stopped the launch, or is gone."""
     host, pid = supervisor
-    orphaned = host == socket.gethostname() and not Path(f"/proc/{pid}").exists()
+    orphaned = host == node_name() and not Path(f"/proc/{pid}").exists()
     return orphaned or is_there(directory / STOP) or not directory.exists()

@@ -17,7 +17,7 @@ from ..outcome import magnitude
 from .world import World
 
 _KEPT_FAULTS = 50
-_LATENESS_SECONDS = 0.1
+_LATENESS_SECONDS, _MIRRORED_LATENESS_SECONDS = 0.1, 0.5
 _EXACT: dict[str, Callable[[Any], Any]] = {
     "SUM": lambda stacked: stacked.sum(0),
     "AVG": lambda stacked: stacked.mean(0),
@@ -164,6 +164,9 @@ def compare_barrier(world: World, comparisons: Comparisons, wait: Callable[[], o
     """
     for late in sorted({0, world.size - 1}):
         world.step(f"barrier, with rank {late} late")
+        if not world.shares_files:
+            _compare_departures(world, comparisons, wait, late)
+            continue
         entered = world.scratch / f"entered-{late}"
         if world.rank == late:
             time.sleep(_LATENESS_SECONDS)
@@ -171,3 +174,17 @@ def compare_barrier(world: World, comparisons: Comparisons, wait: Callable[[], o
         wait()
         left = "after it" if is_there(entered) else "before it"
         comparisons.expect(f"leaving, with rank {late} late", left, "after it", "order")
+
+
+def _compare_departures(
+    world: World, comparisons: Comparisons, wait: Callable[[], object], late: int
+) -> None:
+    """Has the late rank look for one that has left, since a mirrored file may arrive after the
+    barrier. That delay can hide a fault, but not make one up."""
+    left = world.scratch / f"left-{late}"
+    if world.rank == late:
+        time.sleep(_MIRRORED_LATENESS_SECONDS)
+    when = "before it" if world.rank == late and is_there(left) else "after it"
+    wait()
+    left.touch()
+    comparisons.expect(f"leaving, with rank {late} late", when, "after it", "order")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,12 +97,18 @@ class World:
             if default == "mpi" or self._plan["launcher"] == "torchrun":
                 dist.init_process_group(default)
             else:
-                store = f"file://{self.directory / 'torch-store'}"
+                file = f"file://{self.directory / 'torch-store'}"
+                store = file if self.shares_files else os.environ["STACKBISECT_TORCH_STORE"]
                 dist.init_process_group(default, store, rank=self.rank, world_size=self.size)
             self._groups[default] = dist.group.WORLD
         if backend not in self._groups:
             self._groups[backend] = dist.new_group(backend=backend)
         return self._groups[backend]
+
+    @property
+    def shares_files(self) -> bool:
+        """Whether a file is there for all ranks once it is written. A mirrored one comes later."""
+        return bool(self._plan["launcher"] != "agent")
 
     @property
     def scratch(self) -> Path:

@@ -14,7 +14,6 @@ import functools
 import json
 import math
 import os
-import socket
 import sys
 import time
 import traceback
@@ -24,6 +23,7 @@ from typing import Any, Callable, Iterator, NoReturn, Sequence
 
 import torch
 
+from ..events import own_file
 from .circumstances import has_kinks, random_state, settings
 from .parameters import Piece, Registry, Tracked, master_copies
 from .summaries import Part, fingerprint, local_part, precision, samples, sketch, totals
@@ -223,7 +223,7 @@ class Recorder:
         rank, size = self._rank, 1
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        with (self._directory / f"{socket.gethostname()}-{os.getpid()}.steps").open("a") as file:
+        with own_file(self._directory, ".steps").open("a") as file:
             file.write(json.dumps({"rank": rank, "size": size, **fields}) + "\n")
         if fields.get("done"):
             Path(file.name).with_suffix(f".{0 if fields['trouble'] else size}.done").touch()

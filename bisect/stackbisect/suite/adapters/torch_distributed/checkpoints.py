@@ -26,6 +26,8 @@ def resume(world: World, on_fewer_ranks: bool) -> dict[str, Any]:
     """
     if on_fewer_ranks and world.size < 2:
         world.not_run("a change of the world's size needs two ranks")
+    if not world.shares_files:
+        world.not_run("a checkpoint needs a file system that the nodes share")
     require_fsdp(world)
     require_numpy(world)
     fewer = max(it for it in range(1, world.size // 2 + 1) or [1] if world.size % it == 0)
