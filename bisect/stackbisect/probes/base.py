@@ -26,8 +26,8 @@ class Target:
     empty, and is kept after a failure. `gpus` is empty for a run on CPUs. `checkout` is there only
     for probes that ask for it. `nccl_library` is the NCCL that is meant to be loaded.
     `baseline_output` is what the probe prints when it passes. With `automatic`, the suite chooses
-    the device, and the ranks if none are given. When `in_a_job`, Slurm runs the probe. `scope`
-    keeps other revisions' code out.
+    the device, and the ranks if none are given. When `in_a_job`, a cluster's node runs the probe,
+    and gets none of this process's launcher variables. `scope` keeps other revisions' code out.
     """
 
     cell: Cell

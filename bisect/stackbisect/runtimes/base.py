@@ -156,6 +156,13 @@ class Amending(ABC):
     def _amended(self, task: Task) -> Task: ...
 
 
+def unwrapped(environment: Environment, task: Task) -> tuple[Environment, Task]:
+    """Returns the environment inside any that amend its tasks, and the task as that gets it."""
+    while isinstance(environment, Amending):
+        environment, task = environment.inner, environment._amended(task)
+    return environment, task
+
+
 @dataclass(frozen=True)
 class Unsetting(Amending):
     """Wraps an environment so that its tasks lack the variables `names`, unless they set them."""

@@ -53,7 +53,7 @@ class Rendezvous:
     def _places(self) -> tuple[Sequence[str], str]:
         """Returns each rank's node, and this rank's address.
 
-        A node's own name often means its loopback, so the network is the one that the launcher used.
+        A node's own name often means its loopback, so the network is the launcher's.
         """
         if "STACKBISECT_ADDRESS" in os.environ:
             return self.gather("place", node_name()), os.environ["STACKBISECT_ADDRESS"]

@@ -40,6 +40,10 @@ def inside_a_lease() -> dict[str, str]:
     return {_DEPTH: str(_depth() + 1)}
 
 
+def lock_name(uuid: str, depth: int = 0) -> str:
+    return f"stackbisect-{uuid.replace('/', '-')}{f'.{depth}' if depth else ''}.lock"
+
+
 def _depth() -> int:
     setting = os.environ.get(_DEPTH, "")
     return int(setting) if setting.isdecimal() else 0
@@ -68,9 +72,8 @@ def _take(uuids: Sequence[str], number: int) -> dict[str, int]:
 
 
 def _open(uuid: str) -> int:
-    name = uuid.replace("/", "-") + (f".{_depth()}" if _depth() else "")
     # Not TMPDIR, which CI runners set for each job.
-    file = Path(os.environ.get(_VARIABLE) or "/tmp") / f"stackbisect-{name}.lock"
+    file = Path(os.environ.get(_VARIABLE) or "/tmp") / lock_name(uuid, _depth())
     with suppress(FileExistsError):  # O_CREAT alone is refused on another user's file in /tmp.
         created = os.open(file, os.O_CREAT | os.O_EXCL)
         os.fchmod(created, 0o644)

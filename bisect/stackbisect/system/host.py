@@ -86,7 +86,7 @@ class Host:
 class Node:
     """A machine on which a trial ran. Its `host` has only the GPUs that the trial held.
 
-    `name` is Slurm's, and empty for the host of the run itself.
+    `name` is the cluster's, and empty for the host of the run itself.
     """
 
     name: str
@@ -102,7 +102,25 @@ class _Card:
     instances: tuple[HostGpu, ...]
 
 
+@dataclass(frozen=True)
+class GpuListing:
+    """`names` has what CUDA_VISIBLE_DEVICES must call each of the usable `gpus`, by its UUID."""
+
+    driver: str | None
+    gpus: tuple[HostGpu, ...]
+    names: dict[str, str]
+
+
 RunOnHost = Callable[[Sequence[str]], Completed]
+_FIELDS, _MODES = "driver_version,uuid,name", "uuid,mig.mode.current"
+GPU_QUERIES = (
+    *(
+        ("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader")
+        for fields in (f"{_FIELDS},compute_cap", _FIELDS, _MODES)
+    ),
+    ("nvidia-smi", "-L"),
+)
+"""All that is asked of nvidia-smi to list a machine's GPUs."""
 
 
 def detect_host() -> Host:
@@ -137,6 +155,16 @@ def gpus_from(run_there: RunOnHost) -> tuple[str | None, tuple[HostGpu, ...]]:
     return driver, _usable(cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
+def gpus_listed(answers: Sequence[Completed], setting: str | None) -> GpuListing:
+    """Returns another machine's GPUs, from its `answers` to `GPU_QUERIES` and its
+    CUDA_VISIBLE_DEVICES."""
+    driver, cards = _cards(lambda argv: answers[GPU_QUERIES.index(tuple(argv))])
+    gpus, order = _usable(cards, setting), [card.gpu.uuid for card in cards]
+    by_uuid = any(card.in_mig_mode for card in cards)
+    names = {it.uuid: it.uuid if by_uuid else str(order.index(it.uuid)) for it in gpus}
+    return GpuListing(driver, gpus, names)
+
+
 def gpus_shown_by(setting: str | None) -> tuple[HostGpu, ...]:
     """Returns this machine's usable GPUs, if CUDA_VISIBLE_DEVICES is `setting`."""
     return _usable(_cards(_run_here)[1], setting)
@@ -149,7 +177,7 @@ def cuda_variables(uuids: Sequence[str]) -> dict[str, str]:
     in MIG mode, CUDA's indices are not nvidia-smi's, and only UUIDs will do, unless there is just
     one instance, as in a pod.
     """
-    modes = {row[0]: row[1] for row in _query(_run_here, "uuid,mig.mode.current")}
+    modes = {row[0]: row[1] for row in _query(_run_here, _MODES)}
     if modes.keys() >= set(uuids) and set(modes.values()) <= {"Disabled", "[N/A]"}:
         return by_index(map(list(modes).index, uuids))
     cards = _cards(_run_here)[1]
@@ -193,12 +221,11 @@ def _run_here(argv: Sequence[str]) -> Completed:
 
 def _cards(run_there: RunOnHost) -> tuple[str | None, list[_Card]]:
     """Returns the driver, and all cards in nvidia-smi's order, which is that of the PCI bus."""
-    fields = "driver_version,uuid,name"
     # Drivers before 510 refuse the whole query when it asks for compute_cap.
-    rows = _query(run_there, f"{fields},compute_cap") or _query(run_there, fields)
+    rows = _query(run_there, f"{_FIELDS},compute_cap") or _query(run_there, _FIELDS)
     if not rows:
         return None, []
-    modes = {row[0]: row[1] for row in _query(run_there, "uuid,mig.mode.current")}
+    modes = {row[0]: row[1] for row in _query(run_there, _MODES)}
     listing = run_there(["nvidia-smi", "-L"]).output  # No query gives the instances.
     cards = []
     for _, uuid, name, *capability in rows:

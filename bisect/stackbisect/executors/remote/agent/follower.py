@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import json
 import os
 import queue
 import socket
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from .link import SECONDS_TO_GREET, Link, in_background
 from .mirror import Mirror
 from .node import start
 from .ranks import run_ranks, with_place
-from .spec import LostError, Spec, update_state
+from .spec import LostError, Spec
 
 _ROUNDS = 3
+_WITH_PATHS = ("/plan.json", "/sitecustomize.py")
 
 
 def run(directory: Path, spec: Spec, env: dict[str, str], output: int) -> dict[str, Any]:
     """Serves the lead until it has finished."""
     link = _connect(spec)
-    update_state(directory, joined=True)
-    mirror = Mirror(spec.scratch, link.send)
+
+    def send(payload: bytes, **message: Any) -> None:
+        is_text = "output" in message or message["file"].endswith((".events", ".stack"))
+        link.send(spec.for_lead(payload) if is_text else payload, **message)
+
+    mirror = Mirror(spec.scratch, send)
     orders: queue.Queue[Any] = queue.Queue()
-    in_background(_listen, link, mirror, orders)
+    in_background(_listen, spec, link, mirror, orders)
     while True:
         order = orders.get()
         if isinstance(order, Exception):
@@ -39,7 +45,7 @@ def run(directory: Path, spec: Spec, env: dict[str, str], output: int) -> dict[s
             in_background(lambda it: link.send(status=it.wait()), command)
         elif "launch" in order:
             pipe, write_end = os.pipe()
-            passing_on = in_background(_pass_on, pipe, link)
+            passing_on = in_background(_pass_on, pipe, send)
             status = run_ranks(
                 spec,
                 env,
@@ -71,18 +77,19 @@ def _connect(spec: Spec) -> Link:
     raise LostError(why, spec.nodes[spec.index], lead)
 
 
-def _listen(link: Link, mirror: Mirror, orders: queue.Queue[Any]) -> None:
+def _listen(spec: Spec, link: Link, mirror: Mirror, orders: queue.Queue[Any]) -> None:
     try:
         for message, payload in link.messages():
             if "file" in message:
-                mirror.accept(message, payload)
+                has_paths = message["file"].endswith(_WITH_PATHS)
+                mirror.accept(message, spec.from_lead(payload) if has_paths else payload)
             elif message:
-                orders.put(message)
+                orders.put(json.loads(spec.from_lead(json.dumps(message).encode())))
     except (LostError, OSError) as error:
         orders.put(error)
 
 
-def _pass_on(pipe: int, link: Link) -> None:
+def _pass_on(pipe: int, send: Callable[..., None]) -> None:
     with suppress(OSError), os.fdopen(pipe, "rb", 0) as stream:
         for chunk in iter(lambda: stream.read(1 << 16), b""):
-            link.send(chunk, output=True)
+            send(chunk, output=True)

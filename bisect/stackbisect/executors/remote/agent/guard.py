@@ -14,7 +14,7 @@ import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Sequence
+from typing import Any, BinaryIO
 
 from . import follower, lead
 from .node import Opens, adopt_orphans, end_descendants, lease, start_time, variables
@@ -24,8 +24,8 @@ _POLL_SECONDS = 0.02
 _KEPT_BYTES, _KEPT_END_BYTES = 256 << 20, 4 << 20
 
 
-def detach(directory: Path, spec: Spec, own: Sequence[str]) -> None:
-    """Starts the guard in a session of its own. The directories `own` go with the task's."""
+def detach(directory: Path, spec: Spec) -> None:
+    """Starts the guard in a session of its own."""
     started, has_started = os.pipe()
     if os.fork():
         os.close(has_started)
@@ -40,8 +40,7 @@ def detach(directory: Path, spec: Spec, own: Sequence[str]) -> None:
         os.close(has_started)
         _Guard(directory, spec).run()
     finally:
-        for folder in (*own, directory):
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(directory, ignore_errors=True)
         os._exit(0)
 
 

@@ -29,12 +29,13 @@ _CREDENTIALS = struct.Struct("3i")
 
 
 def run(directory: Path, spec: Spec, env: dict[str, str], output: int) -> dict[str, Any]:
-    """Runs the task, and returns each node's status in the order that they ended."""
+    """Runs the task, and returns the status of each command that ended in time, by its node."""
     lead = _Lead(spec, env, output, _gather(directory, spec))
     began = time.monotonic()
     exits = lead.run_everywhere() if spec.everywhere else lead.run_here()
     seconds = time.monotonic() - began
-    return {"exits": exits, "seconds": seconds, "silence": lead.finish()}
+    expected = len(spec.nodes) if spec.everywhere else 1
+    return {"exits": exits, "expected": expected, "seconds": seconds, "silence": lead.finish()}
 
 
 def _gather(directory: Path, spec: Spec) -> list[Link]:
@@ -94,11 +95,10 @@ class _Lead:
 
     def run_everywhere(self) -> list[tuple[int, int]]:
         """Runs the command on every node, until all have ended or one has failed."""
-        spec, env = self._spec, self._env
-        if self._links:
-            master = [self._links[0].own_address, free_port()]
-            self._send(master=master)
-            env = with_place(spec, env, master, self._links[0].own_address)
+        spec, address = self._spec, self._links[0].own_address if self._links else "127.0.0.1"
+        master = [address, free_port()]
+        self._send(master=master)
+        env = with_place(spec, self._env, master, address)
         command = start(spec.argv, spec.cwd, env, self._output)
         while len(self._exits) < len(spec.nodes) and self._is_in_time():
             time.sleep(_POLL_SECONDS)
@@ -150,7 +150,7 @@ class _Lead:
         root = os.path.realpath(spec.scratch)
         for key in ("copied", "shared"):
             launch[key] = [os.path.relpath(it, root) for it in launch[key]]
-        launch.update(root=root, store=f"tcp://{address}:{free_port()}")
+        launch["store"] = f"tcp://{address}:{free_port()}"
         exits.clear()
         self._mirror.push([*launch["copied"], *launch["shared"]])
         self._send(launch=launch)

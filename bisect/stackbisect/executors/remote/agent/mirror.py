@@ -72,7 +72,7 @@ class Mirror:
                 at += len(chunk)
 
     def _changes(self, folders: Sequence[str]) -> Iterator[tuple[str, tuple[int, int]]]:
-        """Yields the name, size and time of each of this node's files that is not as it was sent."""
+        """Yields the name, size and time of each of this node's files that has changed."""
         for folder in folders:
             with suppress(FileNotFoundError), os.scandir(self._root / folder) as entries:
                 for entry in entries:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import time
+from pathlib import Path
 from typing import Any, Callable
 
 from .mirror import Mirror
@@ -30,22 +32,20 @@ def run_ranks(
     env = {
         **env,
         **launch["env"],
-        "PATH": env.get("PATH", ""),
+        "PATH": f"{env.get('PATH', os.defpath)}:{Path(spec.python[-1]).parent}",
         "STACKBISECT_NODE": spec.nodes[spec.index],
         "STACKBISECT_ADDRESS": address,
         "STACKBISECT_TORCH_STORE": launch["store"],
         "STACKBISECT_SIZE": str(size),
     }
-    # Each node may keep the task's files in another place.
-    argv = [*spec.python, *(it.replace(launch["root"], spec.scratch) for it in launch["argv"][1:])]
-    cwd = launch["cwd"].replace(launch["root"], spec.scratch)
+    argv, cwd = [*spec.python, *launch["argv"][1:]], launch["cwd"]
     places = (
         {"STACKBISECT_RANK": str(rank), "STACKBISECT_LOCAL_RANK": str(rank - first)}
         for rank in range(first, end)
     )
     ranks = [start(argv, cwd, {**env, **place}, output) for place in places]
     pause = _POLL_SECONDS
-    statuses = [None] * len(ranks)
+    statuses: list[int | None] = [None] * len(ranks)
     while not any(statuses) and goes_on(None in statuses):
         statuses = [rank.poll() for rank in ranks]
         changed = mirror.push(launch["shared"])

@@ -34,15 +34,14 @@ def main() -> None:
     first = next(filter(None, messages), None)
     if first is None:
         return
-    directory = Path(first["directory"]).expanduser()
-    if first.get("spec") and not directory.exists():
-        directory.mkdir(mode=0o700, parents=True)
+    directory = Path(first["directory"])
+    if first["spec"] and not (directory / HEARD).exists():
         (directory / OUTPUT).touch()
         (directory / HEARD).touch()
-        guard.detach(directory, Spec(**first["spec"]), first.get("own", []))
-    if first.get("clear") or _follow(directory, first["offset"], messages):
+        guard.detach(directory, Spec(**first["spec"]))
+    if _follow(directory, first["offset"], messages):
         _clear(directory)
-        _send(cleared=True)
+        _send(cleared=not directory.exists())
 
 
 def _follow(directory: Path, offset: int, messages: Iterator[dict[str, Any]]) -> bool:

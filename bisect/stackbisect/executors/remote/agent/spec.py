@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,7 +38,8 @@ class Spec:
     gpus: list[list[str]] = field(default_factory=list)
     held: int = 0
     shown: int = 0
-    # The launch's directories lie in `scratch`. The opens of the `watched` files are reported.
+    # The launch's directories lie in `scratch`. The opens of the `watched` files are reported, and
+    # the file `stamp` is touched as the task starts.
     scratch: str = ""
     watched: list[str] = field(default_factory=list)
     stamp: str | None = None
@@ -44,6 +47,20 @@ class Spec:
     addresses: list[str] = field(default_factory=list)
     port: int = 0
     key: str = ""
+    # This node's path for each that the lead has in another place.
+    places: dict[str, str] = field(default_factory=dict)
+
+    def from_lead(self, data: bytes) -> bytes:
+        return _replaced(data, self.places)
+
+    def for_lead(self, data: bytes) -> bytes:
+        return _replaced(data, {own: theirs for theirs, own in self.places.items()})
+
+
+def _replaced(data: bytes, paths: dict[str, str]) -> bytes:
+    new = {os.fsencode(old): os.fsencode(it) for old, it in paths.items()}
+    longest_first = b"|".join(map(re.escape, sorted(new, key=len, reverse=True)))
+    return re.sub(rb"(?:%s)(?![\w.-])" % longest_first, lambda it: new[it[0]], data) if new else data
 
 
 class LostError(Exception):

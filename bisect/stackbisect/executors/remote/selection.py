@@ -1,0 +1,150 @@
+"""Chooses the nodes of each trial, so that the hardware never decides between two revisions."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from stackbisect.config.cell import Cell
+from stackbisect.executors.hardware import Hardware, NodeSeen, SeenNodes, why_unsuited
+from stackbisect.executors.remote.cluster import Cluster, NodeLostError
+from stackbisect.failures.host_names import remember_hosts
+from stackbisect.journal.directory import RunDirectory
+from stackbisect.model.errors import UsageError
+from stackbisect.model.progress import Progress
+from stackbisect.model.wording import count
+from stackbisect.system.host import Host, Node
+
+_MOST_UNSUITED = 16
+_HOME = "home nodes of {}"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The nodes that a job may get: those `among` if there are any, and none to `avoid`."""
+
+    among: tuple[str, ...] = ()
+    avoid: tuple[str, ...] = ()
+
+
+Inspect = Callable[[int, Choice], object]
+"""Has so many nodes described and recorded, or raises NodeLostError."""
+
+
+class NodeSelector:
+    """Knows the nodes that jobs have seen, and those that were lost. Threads may share it."""
+
+    def __init__(self, cluster: Cluster, nodes: int, progress: Progress) -> None:
+        self._cluster, self._nodes, self._progress = cluster, nodes, progress
+        self._seen = {with_gpus: SeenNodes(with_gpus) for with_gpus in (False, True)}
+        self._losses: Counter[str] = Counter()
+        self._lock, self._searching = threading.Lock(), threading.Lock()
+
+    def recall(self, run: RunDirectory) -> None:
+        for seen in run.earlier(NodeSeen):
+            self._seen[seen.with_gpus].record(seen.node)
+
+    def record(self, node: Node, with_gpus: bool, run: RunDirectory) -> None:
+        remember_hosts([node.name])
+        with self._lock:
+            is_news = self._seen[with_gpus].record(node)
+        if is_news:
+            run.journal.append(NodeSeen("with GPUs" * with_gpus, with_gpus, node))
+            self._progress.say(f"node {node.name}: {Hardware.of(node.host, with_gpus)}")
+
+    def note_lost(self, names: Collection[str]) -> None:
+        self._losses.update(names)
+
+    def find(self, cell: Cell, with_gpus: bool, inspect: Inspect) -> Host | str:
+        """Returns a host of the first hardware that suits the cell and that enough nodes have, or
+        why there is none. Raises NodeLostError if that is for want of nodes that answer."""
+        seen, failed, error = self._seen[with_gpus], Counter[str](), None
+
+        def why_not(host: Host) -> str | None:
+            return why_unsuited(cell, host) if with_gpus else None
+
+        with self._searching:
+            for _ in range(_MOST_UNSUITED + self._nodes):
+                if node := seen.choose(why_not, self._nodes):
+                    return node.host
+                known, names = {*seen.latest, *(it for it in failed if failed[it] > 1)}, self._names()
+                unseen = sorted((it for it in names or () if it not in known), key=failed.__getitem__)
+                if names is not None and not unseen:
+                    break
+                size = 1 if seen.latest or error else min(self._nodes, len(unseen) or self._nodes)
+                fresh = [it for it in unseen if not failed[it]] or unseen
+                try:
+                    inspect(size, Choice(tuple(fresh), tuple(sorted(known))))
+                except NodeLostError as lost:
+                    self._progress.say(f"infra: {lost.cause.rstrip('.')}")
+                    self.note_lost(lost.nodes)
+                    failed.update(lost.nodes or [""])
+                    if (error := lost) and failed[""] > 2:
+                        break
+            if node := seen.choose(why_not, self._nodes):
+                return node.host
+        if error:
+            raise error
+        reasons = {why_not(it.host): it.name for it in reversed(seen.seen)}
+        if all(reasons):
+            return "; ".join(sorted(f"on {name}, {it}" for it, name in reasons.items()))
+        return f"no {self._nodes} of the {count(len(seen.latest), 'node')} seen suit the cell and are alike"
+
+    def choice(self, wanted: Hardware, with_gpus: bool, size: int, seen_only: bool) -> Choice:
+        """Returns the nodes that have the hardware and, unless `seen_only`, those that may. Nodes
+        that were lost are left out, as long as that leaves enough."""
+        latest, names = self._seen[with_gpus].latest, self._names()
+        unlike = [name for name, it in latest.items() if it != wanted]
+        if names is None and not seen_only:
+            return Choice((), (*unlike, *self._losses))
+        known = latest if seen_only or names is None else names
+        fit = [it for it in known if it not in unlike and it in (names or known)]
+        if len(fit) < size:
+            raise NodeLostError(f"Too few nodes are left that have {wanted}.", "Add such nodes.")
+        fewest = sorted(self._losses[it] for it in fit)[size - 1]
+        return Choice(tuple(it for it in fit if self._losses[it] <= fewest), tuple(unlike))
+
+    def _names(self) -> Sequence[str] | None:
+        """Returns the cluster's nodes, or None if the user may not list them."""
+        with suppress(UsageError):
+            return self._cluster.node_names()
+        return None
+
+
+class HomeNodes:
+    """Keeps a node's own fault, or its speed, from being put down to a revision.
+
+    The nodes of a search's first trial are its home. Timed trials run there, and so does each
+    repeat, and with that the confirmation of a culprit and its parent.
+    """
+
+    def __init__(self) -> None:
+        self._homes: dict[str, tuple[str, ...]] = {}
+        self._passed: dict[tuple[str, str], set[str]] = defaultdict(set)
+        self._lock = threading.Lock()
+
+    def of(self, search: str, run: RunDirectory) -> tuple[str, ...]:
+        with self._lock:
+            while (earlier := run.replay.recall(_HOME.format(search))) is not None:
+                self._homes[search] = earlier
+            return self._homes.get(search, ())
+
+    def settle(self, search: str, names: tuple[str, ...], run: RunDirectory) -> None:
+        """Makes these nodes the home, unless there is one."""
+        with self._lock:
+            if not self._homes.get(search):
+                self._homes[search] = names
+                run.replay.note(_HOME.format(search), names)
+
+    def give_up(self, search: str) -> None:
+        self._homes[search] = ()
+
+    def note_pass(self, search: str, check: str, names: Collection[str]) -> None:
+        self._passed[search, check].update(names)
+
+    def is_in_doubt(self, search: str, check: str, names: Collection[str]) -> bool:
+        """Returns whether a failure on these nodes may be their own: the check has never passed on
+        one of them, and it has at home."""
+        passed, home = self._passed[search, check], self._homes.get(search)
+        return bool(home and passed.issuperset(home)) and not passed.issuperset(names)
