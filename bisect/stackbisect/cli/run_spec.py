@@ -302,4 +302,5 @@ def _executor_options(args: argparse.Namespace) -> ExecutorOptions:
         runtime=flag("runtime"),
         launcher=flag("launcher"),
         dry_run=bool(flag("shows_job")),
+        timed=bool(flag("metric")),
     )

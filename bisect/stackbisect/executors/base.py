@@ -1,5 +1,6 @@
 """The `Executor` interface, and what goes in and out of it."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ from stackbisect.builds.builders import Build
 from stackbisect.config.cell import Cell
 from stackbisect.config.compatibility import GpuAccess
 from stackbisect.journal.directory import RunDirectory
+from stackbisect.model.errors import UsageError
 from stackbisect.model.observation import Observation
 from stackbisect.model.progress import Progress
 from stackbisect.probes.base import Probe, Target
 from stackbisect.probes.commands import ShellCommand
+from stackbisect.storage.cache.files import content_key
 from stackbisect.suite.settings import DEFAULT_RANKS
 from stackbisect.system.host import Host, Node
 
@@ -34,6 +37,28 @@ class ExecutorOptions:
     runtime: str | None = None
     launcher: str | None = None
     dry_run: bool = False
+    timed: bool = False  # The check's output has a timing.
+
+    def require_even_spread(self, launcher: str | None) -> None:
+        """Raises UsageError unless the ranks can be spread over the nodes. No other launcher than
+        this one, if any, spans them."""
+        if self.nodes > 1 and self.launcher not in (None, launcher):
+            raise UsageError(f"{self.launcher} starts ranks on one node.", "Leave out --launcher.")
+        for flag, number in (("--ranks", self.ranks), ("--gpus", self.gpus)):
+            if number and number % self.nodes:
+                raise UsageError(
+                    f"{flag} {number} cannot be divided among {self.nodes} nodes.",
+                    f"Give a multiple of {self.nodes}.",
+                )
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The size of one launch on a cluster. `ranks` and `gpus` are for each node."""
+
+    nodes: int = 1
+    ranks: int = 1
+    gpus: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,6 +87,20 @@ class Placement:
             return self.gpus
         return max(gpus_needed(probe, self.ranks) for probe in probes)
 
+    def shape(self, launch: "Launch", most_nodes: int, most_gpus: int) -> Shape:
+        """Returns what the launch needs of nodes that have `most_gpus` each."""
+        probe, gpus = launch.probes[0], self.gpus_for(launch.probes)
+        if not probe.traits.uses_gpus:
+            return Shape()
+        if isinstance(probe, ShellCommand):
+            nodes, ranks = most_nodes, gpus or most_nodes
+        else:
+            one_is_enough = launch.on_gpus and gpus == 1 and not self.gpus
+            ranks = 1 if one_is_enough else self.ranks_for(probe)
+            nodes = min(most_nodes, ranks)
+        gpus_each = min(math.ceil((gpus or nodes) / nodes), most_gpus)
+        return Shape(nodes, math.ceil(ranks / nodes), gpus_each)
+
 
 def gpus_needed(probe: Probe, ranks: int | None) -> int:
     """Returns the fewest GPUs on which the probe can run. `ranks` are the user's, if given."""
@@ -85,6 +124,12 @@ class Launch:
     on_gpus: bool
     log: Path
     target: Callable[[], Target]
+
+    def key(self, target: Target) -> str:
+        """Returns what is equal for launches of the same probes on the same build."""
+        names = [probe.name for probe in self.probes]
+        trial = content_key(self.cell.id, target.environment.contents.key, self.commit, names)
+        return f"{trial} {self.on_gpus}"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from stackbisect.executors.base import Executor, ExecutorOptions
 from stackbisect.executors.fleet import Fleet
@@ -10,6 +11,9 @@ from stackbisect.executors.remote.cluster import Cluster
 from stackbisect.executors.slurm.executor import SlurmExecutor, describe_slurm_job
 from stackbisect.executors.slurm.fleet import SlurmFleet
 from stackbisect.model.progress import Progress
+
+if TYPE_CHECKING:
+    from stackbisect.executors.remote.executor import RemoteExecutor
 
 
 def _ssh(options: ExecutorOptions, progress: Progress) -> Cluster:
@@ -24,22 +28,28 @@ CLUSTERS: dict[str, Callable[[ExecutorOptions, Progress], Cluster]] = {
 """The clusters whose nodes see none of this machine's files. A row here is all that one needs."""
 
 
-def _describe(name: str, options: ExecutorOptions, progress: Progress) -> str:
-    from stackbisect.executors.remote.cluster import JobRequest
+def _remote(name: str, options: ExecutorOptions, progress: Progress) -> "RemoteExecutor":
+    from stackbisect.executors.remote.executor import RemoteExecutor
 
-    gpus_each = (options.gpus or options.ranks or options.nodes) // options.nodes
-    request = JobRequest("run", "trial", options.nodes, gpus_each, 600)
-    return CLUSTERS[name](options, progress).describe(request)
+    return RemoteExecutor(CLUSTERS[name](options, progress), options, progress)
+
+
+def _describe(name: str, options: ExecutorOptions, progress: Progress) -> str:
+    from stackbisect.executors.remote.executor import describe_job
+
+    return describe_job(CLUSTERS[name](options, progress), options)
 
 
 EXECUTORS: dict[str, Callable[[ExecutorOptions, Progress], Executor]] = {
     "local": LocalExecutor.from_options,
     "slurm": SlurmExecutor.from_options,
+    **{name: partial(_remote, name) for name in CLUSTERS},
 }
 """Each entry makes its executor, or raises UsageError for options that it cannot honour."""
 
 FLEETS: dict[str, Callable[[ExecutorOptions, Progress], Fleet]] = {
     "slurm": SlurmFleet.from_options,
+    **{name: partial(_remote, name) for name in CLUSTERS},
 }
 
 DRY_RUNS: dict[str, Callable[[ExecutorOptions, Progress], str]] = {

@@ -92,7 +92,7 @@ def is_exported_suite(file: Path) -> bool:
 
 _OBSERVATION = TypeAdapter(Observation)
 # The suite ends its own hangs, so this is only for a suite that is itself stuck.
-_LAST_RESORT_SECONDS = 6 * 3600
+LAST_RESORT_SECONDS = 6 * 3600
 
 
 def run_suite(
@@ -112,7 +112,7 @@ def run_suite(
     python = target.environment.contents.python
     argv = [python, str(file), f"--result={result}", "--verbose", *flags, *given, *arguments]
     variables = {**target.variables, WORK: str(target.scratch)}
-    inner = replace(target, variables=variables, timeout=_LAST_RESORT_SECONDS + target.timeout)
+    inner = replace(target, variables=variables, timeout=LAST_RESORT_SECONDS + target.timeout)
     result.unlink(missing_ok=True)
     completed = inner.run(argv, reads=[file.parent, *reads])
     try:

@@ -23,6 +23,7 @@ NOT_THE_PROJECT = frozenset(
 )
 # Installers write these, so no checkout has them.
 _VERSION_FILES = ("_version.py", "version.py", "__version__.py", "_scm_version.py")
+FRESH = ".fresh"  # On a cluster's node, this file beside the stamp lists what the build installed.
 
 
 class Revision:
@@ -64,6 +65,10 @@ class Revision:
 
     def is_fresh(self, path: str) -> bool:
         """Returns whether any file at `path` changed after the stamp was made."""
+        if os.path.exists(self._stamp + FRESH):
+            with open(self._stamp + FRESH, "rb") as listed:
+                if any(_is_in(path, os.fsdecode(it)) for it in listed.read().splitlines()):
+                    return True
         since = os.stat(self._stamp).st_ctime_ns
         return any(os.lstat(path + name).st_ctime_ns >= since for name in _files(path))
 

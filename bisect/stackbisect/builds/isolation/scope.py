@@ -18,7 +18,7 @@ from pathlib import Path, PurePosixPath
 
 from stackbisect.builds.isolation import import_hook
 from stackbisect.builds.isolation.import_hook import NOT_THE_PROJECT
-from stackbisect.builds.isolation.opens import watching_opens
+from stackbisect.builds.isolation.opens import Opens, watching_opens
 from stackbisect.model.errors import UsageError
 from stackbisect.runtimes.base import Contents
 from stackbisect.sources.repository import Repository
@@ -219,6 +219,11 @@ class StrayImport:
         return UsageError(f"{cause}that revision.", remedy)
 
 
+def _modules_named(path: Path) -> list[Path]:
+    """Returns the package at a path, and the modules that have that path less their suffixes."""
+    return [*[path] * path.is_dir(), *path.parent.glob(f"{glob.escape(path.name)}.*")]
+
+
 class RevisionScope:
     """Confines the tasks of one checkout to its revision's code.
 
@@ -230,12 +235,14 @@ class RevisionScope:
         self._contents = contents
         self._user_tree = source.origin.local and source.origin.local.resolve()
         self.directory = checkout.with_name(f"{checkout.name}.scope")
-        self._hook, self._stamp = self.directory / "imports", self.directory / "stamp"
+        self._hook, self.stamp_file = self.directory / "imports", self.directory / "stamp"
+        self._opened_on_nodes: set[Path] | None = None
 
     def stamp(self) -> None:
         """Records the time, so that files installed after it count as this revision's."""
         self.directory.mkdir(exist_ok=True)
-        self._stamp.touch()
+        self.stamp_file.touch()
+        self.stamp_file.with_suffix(import_hook.FRESH).unlink(missing_ok=True)
 
     def variables(
         self, given: Mapping[str, str], own: Sequence[Path], scratch: Path | None = None
@@ -282,10 +289,12 @@ class RevisionScope:
     def observing(self, home: Path, scratch: Path) -> Iterator[list[StrayImport]]:
         """Yields a list that gets the stray imports of the block's trial when it ends."""
         strays: list[StrayImport] = []
-        watched = dict(self._outside_copies()) if self._contents.lock.runtime == "host" else {}
+        watched, self._opened_on_nodes = self._watched(), None
         replaced = {Path(file): name for file, name in self._contents.replaced.items()}
         with watching_opens([*watched, *replaced], self._contents.under) as opens:
             yield strays
+        if self._opened_on_nodes is not None:  # Here the files were opened only to be copied.
+            opens = Opens(self._opened_on_nodes)
         if not opens.by_others:  # The user goes on working in their environment.
             theirs = opens.files & {*replaced}
             strays += [StrayImport(replaced[it], str(it), False, True) for it in theirs]
@@ -297,6 +306,28 @@ class RevisionScope:
             revision = import_hook.Revision(*self._revision([home]))
             if revision.is_stale_copy(name, str(source)):
                 strays.append(StrayImport(name, str(source), refused=False))
+
+    def prepare_for_a_node(self) -> list[Path]:
+        """Readies the scope for a task on a copy of its files, and returns those to watch there.
+
+        A copy's times say nothing, so what the revision's build has installed is listed.
+        """
+        self._opened_on_nodes = self._opened_on_nodes or set()
+        revision = import_hook.Revision(*self._revision([self._checkout]))
+        names = {it.replace(".", "/") for it in (*self._layout.packages, *self._layout.declared)}
+        sites = Path(self._contents.python).parent.parent.glob("lib/python*/*-packages")
+        copies = (it for site in sites for name in names for it in _modules_named(site / name))
+        fresh = [os.path.realpath(it) for it in copies if revision.is_fresh(str(it))]
+        self.stamp_file.with_suffix(import_hook.FRESH).write_bytes(os.fsencode("\n".join(fresh)))
+        return [*self._watched(), *map(Path, self._contents.replaced)]
+
+    def note_opened(self, files: Iterable[Path]) -> None:
+        """Takes the watched files that a task has opened on its nodes."""
+        known = {*self._watched(), *map(Path, self._contents.replaced)}
+        self._opened_on_nodes = (self._opened_on_nodes or set()) | known.intersection(files)
+
+    def _watched(self) -> dict[Path, tuple[str, Path]]:
+        return dict(self._outside_copies()) if self._contents.lock.runtime == "host" else {}
 
     def _revision_first(self, entry: str, own: Sequence[Path]) -> list[str]:
         """Returns a search path's entry, after its counterpart in the revision if it has one.
@@ -329,7 +360,7 @@ class RevisionScope:
         self, own: Sequence[Path]
     ) -> tuple[str, list[str], dict[str, str], list[str], str]:
         places = [str(it) for it in (*own, self._checkout, self.directory)]
-        return places[0], places, self._layout.packages, self._layout.declared, str(self._stamp)
+        return places[0], places, self._layout.packages, self._layout.declared, str(self.stamp_file)
 
     def _outside_copies(self) -> Iterator[tuple[Path, tuple[str, Path]]]:
         """Yields the files that a Python without the hook would open, with name and source."""

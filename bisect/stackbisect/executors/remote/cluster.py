@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from stackbisect.model.errors import InfraError
+from stackbisect.executors.retries import LostJobError
 
 
-class NodeLostError(InfraError):
+class NodeLostError(LostJobError):
     """A node, or the way to it, failed. Another attempt may fare better.
 
     `nodes` are those at fault, if that is known.

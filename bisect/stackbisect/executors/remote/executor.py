@@ -253,7 +253,9 @@ class RemoteExecutor:
         placed = Placed(observations, remote.nodes, remote.job)
         if _has_failed(placed) and remote.silence > _LONGEST_SILENCE:
             output.close()
-            cause = f"{some_of(_names(placed))} did not hear each other for {duration(remote.silence)}."
+            cause = (
+                f"{some_of(_names(placed))} did not hear each other for {duration(remote.silence)}."
+            )
             raise NodeLostError(cause, "Check their network with `stackbisect nodes`.")
         return placed, output
 
@@ -314,7 +316,9 @@ def describe_job(cluster: Cluster, options: ExecutorOptions) -> str:
     options.require_even_spread(launcher=None)
     gpus = (options.gpus or options.ranks or options.nodes) // options.nodes
     seconds = _SECONDS_TO_STAGE + LAST_RESORT_SECONDS
-    return cluster.describe(JobRequest("run", "trial", options.nodes, gpus, seconds, alone=options.timed))
+    return cluster.describe(
+        JobRequest("run", "trial", options.nodes, gpus, seconds, alone=options.timed)
+    )
 
 
 class _HeldOutput:

@@ -68,8 +68,13 @@ class NodeSelector:
             for _ in range(_MOST_UNSUITED + self._nodes):
                 if node := seen.choose(why_not, self._nodes):
                     return node.host
-                known, names = {*seen.latest, *(it for it in failed if failed[it] > 1)}, self._names()
-                unseen = sorted((it for it in names or () if it not in known), key=failed.__getitem__)
+                known, names = (
+                    {*seen.latest, *(it for it in failed if failed[it] > 1)},
+                    self._names(),
+                )
+                unseen = sorted(
+                    (it for it in names or () if it not in known), key=failed.__getitem__
+                )
                 if names is not None and not unseen:
                     break
                 size = 1 if seen.latest or error else min(self._nodes, len(unseen) or self._nodes)

@@ -27,7 +27,7 @@ from stackbisect.executors.remote.packing import END, LARGEST_TEXT, Packer
 from stackbisect.executors.remote.shipment import Shipment, own_files
 from stackbisect.executors.remote.store import NodeStore, Parcel
 from stackbisect.executors.remote.transfer import answering, framed
-from stackbisect.executors.remote.trees import Tree, link_target
+from stackbisect.executors.remote.trees import Forest, Tree, link_target
 from stackbisect.storage.cache.files import cache_root, content_key, remove_tree
 from stackbisect.system.archives import BadArchiveError, unpack
 from stackbisect.system.process import Command
@@ -68,7 +68,7 @@ class Staged:
 
     _store: NodeStore
     _shipment: Shipment
-    _paths: Mapping[str, str]
+    paths: Mapping[str, str]
     _roots: Mapping[str, str]
     was_there: bool
     missing: tuple[Path, ...]
@@ -84,7 +84,7 @@ class Staged:
 
     def there(self, text: str | Path) -> str:
         """Returns a path or any other text, with the paths of copied files as the node has them."""
-        return PathMap(self._paths, ()).of(str(text))
+        return PathMap(self.paths, ()).of(str(text))
 
     def here(self, text: str) -> str:
         """Returns a text from the node, with the paths of copied files as this machine has them."""
@@ -92,8 +92,8 @@ class Staged:
 
     def search_path(self, value: str) -> list[str]:
         """Returns the node's directory for each entry of a PATH or the like that was copied."""
-        inner = PathMap({**self._roots, **self._paths}, ())
-        copied = [Path(it) for it in self._paths if Path(it) != cache_root()]
+        inner = PathMap({**self._roots, **self.paths}, ())
+        copied = [Path(it) for it in self.paths if Path(it) != cache_root()]
         holding = {it.parent for it in copied}
         return [
             inner.of(it)
@@ -108,7 +108,7 @@ class Staged:
         It changes only the variables that the command has. To those that it inherits, such as PATH,
         the caller adds `search_path`.
         """
-        inner = PathMap({**self._roots, **self._paths}, ())
+        inner = PathMap({**self._roots, **self.paths}, ())
         env = {name: inner.of(it) for name, it in self._shipment.forest.variables.items()}
         env |= {name: self.there(value) for name, value in command.env.items()}
         for name in {"PATH", "PYTHONPATH"} & command.env.keys():
@@ -154,7 +154,7 @@ class Staged:
     @property
     def _back(self) -> PathMap:
         aliases = self._shipment.forest.aliases
-        paths = sorted(self._paths.items(), key=lambda it: Path(it[0]) not in aliases)
+        paths = sorted(self.paths.items(), key=lambda it: Path(it[0]) not in aliases)
         return PathMap({new: old for old, new in paths}, ())
 
     def _merge(self, source: Path, directory: Path) -> None:
@@ -227,6 +227,15 @@ def stage(machine: Machine, shipment: Shipment, key: str) -> Staged:
         archive = partial(_launch_archive, shipment, named, paths, roots)
         store.ask("copying the task's files", script, lambda: framed(archive()))
     return staged
+
+
+def reopen(
+    machine: Machine, key: str, paths: Mapping[str, str], returning: Sequence[Path]
+) -> Staged:
+    """Returns the files that an earlier run staged with this key and these `paths`. They are
+    fetched into the `returning` directories, which are named as that run's were."""
+    shipment = Shipment(Forest(), None, returning, (), (), None)
+    return Staged(NodeStore.open(machine, key, ())[0], shipment, paths, {}, True, ())
 
 
 def _parcels(

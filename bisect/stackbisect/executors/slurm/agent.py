@@ -19,19 +19,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from stackbisect.executors.hardware import Hardware
+from stackbisect.executors.messages import read, write
 from stackbisect.executors.slurm.commands import Steps, why_a_step_was_lost
 from stackbisect.executors.slurm.jobs import (
     OUTPUT,
     RESULT,
     SPEC,
-    Hardware,
     JobCommand,
     JobError,
     JobResult,
     JobSpec,
     agent_command,
-    read,
-    write,
 )
 from stackbisect.model.errors import ExitCode, StackbisectError
 from stackbisect.runtimes.driver import with_driver

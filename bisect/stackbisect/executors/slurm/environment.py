@@ -6,7 +6,8 @@ from itertools import islice
 from pathlib import Path
 
 from stackbisect.config.slurm import Request
-from stackbisect.executors.slurm.jobs import Hardware, JobCommand, JobResult, JobSpec
+from stackbisect.executors.hardware import Hardware
+from stackbisect.executors.slurm.jobs import JobCommand, JobResult, JobSpec
 from stackbisect.runtimes.base import Contents, Environment, Task
 from stackbisect.suite.launch.launchers import launcher_variables
 from stackbisect.system.process import KEPT_CHARACTERS, Command, Completed, LineHandler

@@ -1,6 +1,5 @@
 """The Slurm executor: it turns each launch into a job, and submits the job again if it is lost."""
 
-import math
 import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -10,14 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
-from stackbisect.builds.cpu_features import features_used
 from stackbisect.config.compatibility import GpuAccess, gpu_access
 from stackbisect.config.slurm import Request, SlurmFile, load_slurm_file
 from stackbisect.executors.base import ExecutorOptions, Launch, Placed, Placement
+from stackbisect.executors.hardware import ANY_GPU, Hardware, NodeSeen, require_cpu_features
+from stackbisect.executors.retries import retrying
 from stackbisect.executors.slurm.commands import require_controller, require_slurm
 from stackbisect.executors.slurm.environment import JobEnvironment
-from stackbisect.executors.slurm.jobs import Hardware, JobResult, JobSpec
-from stackbisect.executors.slurm.nodes import NodeInventories, NodeSeen, NodeSelection, NodeSelector
+from stackbisect.executors.slurm.jobs import JobResult, JobSpec
+from stackbisect.executors.slurm.nodes import NodeInventories, NodeSelection, NodeSelector
 from stackbisect.executors.slurm.spool import JobKey, JobSpool
 from stackbisect.executors.slurm.submission import (
     Allocation,
@@ -25,17 +25,15 @@ from stackbisect.executors.slurm.submission import (
     Queue,
     Submitter,
     raise_if_spoiled,
-    retrying,
 )
 from stackbisect.journal.directory import RunDirectory
 from stackbisect.model.errors import InfraError, UsageError
 from stackbisect.model.progress import Progress
 from stackbisect.probes.commands import ShellCommand
 from stackbisect.probes.suite import observe_all
-from stackbisect.storage.cache.files import cache_directory, content_key, remove_tree
+from stackbisect.storage.cache.files import cache_directory, remove_tree
 from stackbisect.suite.settings import DEFAULT_RANKS
 
-ANY_GPU = "any"  # In place of a UUID, since Slurm chooses the GPUs when the job starts.
 _MOST_MISSES = 2  # After so many jobs on other hardware, only nodes that were seen are asked for.
 Result = TypeVar("Result")
 
@@ -126,13 +124,12 @@ class SlurmExecutor:
         selection = self._select_nodes(placement, launch.on_gpus)
         if isinstance(selection, str):
             raise NoSuchNodesError(selection)
-        _check_cpu_features(launch, selection)
-        request, target = self._request(launch, placement, selection), launch.target()
+        require_cpu_features(launch.build, selection.host)
+        shape, target = placement.shape(launch, self._nodes, selection.gpus), launch.target()
+        request = Request(selection.pool, shape.nodes, shape.ranks, shape.gpus)
         remove_tree(target.scratch)
         target.scratch.mkdir()
-        names = [probe.name for probe in launch.probes]
-        trial = content_key(launch.cell.id, target.environment.contents.key, launch.commit, names)
-        key = JobKey(f"{trial} {launch.on_gpus}", target.scratch)
+        key = JobKey(launch.key(target), target.scratch)
         environment = JobEnvironment(
             target.environment,
             selection.hardware,
@@ -152,21 +149,6 @@ class SlurmExecutor:
         if environment.result is None:
             return Placed(observations)
         return Placed(observations, environment.result.nodes, environment.result.job)
-
-    def _request(self, launch: Launch, placement: Placement, selection: NodeSelection) -> Request:
-        """Returns the nodes, and the ranks and GPUs on each, to ask Slurm for."""
-        probe = launch.probes[0]
-        if not probe.traits.uses_gpus:
-            return Request(selection.pool)
-        gpus = placement.gpus_for(launch.probes)
-        if isinstance(probe, ShellCommand):
-            nodes, ranks = self._nodes, gpus or self._nodes
-        else:
-            one_is_enough = launch.on_gpus and gpus == 1 and not placement.gpus
-            ranks = 1 if one_is_enough else placement.ranks_for(probe)
-            nodes = min(self._nodes, ranks)
-        gpus_each = min(math.ceil((gpus or nodes) / nodes), selection.gpus)
-        return Request(selection.pool, nodes, math.ceil(ranks / nodes), gpus_each)
 
     def _run_job(
         self, request: Request, spec: JobSpec, key: JobKey, log: Path, run: RunDirectory
@@ -221,21 +203,4 @@ def check_options(options: ExecutorOptions) -> None:
             "The docker runtime runs only where its daemon is, and not on a cluster's nodes.",
             "Use --runtime apptainer, which runs the same images, or --runtime conda.",
         )
-    if options.nodes > 1 and options.launcher not in (None, "srun"):
-        raise UsageError(f"{options.launcher} starts ranks on one node.", "Leave out --launcher.")
-    for flag, number in (("--ranks", options.ranks), ("--gpus", options.gpus)):
-        if number and number % options.nodes:
-            raise UsageError(
-                f"{flag} {number} cannot be divided among {options.nodes} nodes.",
-                f"Give a multiple of {options.nodes}.",
-            )
-
-
-def _check_cpu_features(launch: Launch, selection: NodeSelection) -> None:
-    """Raises InfraError if the build uses instructions that the nodes' CPUs lack."""
-    used = features_used(launch.build.cpu_features, launch.build.commands)
-    if lacking := set(used) - set(selection.host.cpu_features):
-        raise InfraError(
-            f"The build uses {', '.join(sorted(lacking))}, which {selection.hardware.cpu} lacks.",
-            "Run stackbisect on a machine like the nodes, or choose others with `constraint`.",
-        )
+    options.require_even_spread(launcher="srun")

@@ -10,9 +10,11 @@ from typing import Self
 from stackbisect.config.slurm import Request, SlurmFile, load_slurm_file
 from stackbisect.executors.base import ExecutorOptions
 from stackbisect.executors.fleet import Group, Seen
+from stackbisect.executors.hardware import ANY_GPU
+from stackbisect.executors.retries import retrying
 from stackbisect.executors.slurm.commands import ListedNode, require_controller, require_slurm
 from stackbisect.executors.slurm.environment import JobEnvironment
-from stackbisect.executors.slurm.executor import ANY_GPU, check_options
+from stackbisect.executors.slurm.executor import check_options
 from stackbisect.executors.slurm.jobs import JobResult, JobSpec
 from stackbisect.executors.slurm.spool import JobSpool
 from stackbisect.executors.slurm.submission import (
@@ -21,7 +23,6 @@ from stackbisect.executors.slurm.submission import (
     Queue,
     Submitter,
     raise_if_spoiled,
-    retrying,
 )
 from stackbisect.failures.host_names import remember_hosts
 from stackbisect.journal.directory import RunDirectory

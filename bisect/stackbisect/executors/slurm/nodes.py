@@ -6,58 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from stackbisect.config.cell import Cell
-from stackbisect.config.compatibility import gpu_access
 from stackbisect.config.slurm import Pool, Request, SlurmFile
+from stackbisect.executors import hardware
+from stackbisect.executors.hardware import Hardware, NodeSeen, SeenNodes, WhyUnsuited
 from stackbisect.executors.slurm.commands import ListedNode
-from stackbisect.executors.slurm.jobs import Hardware
 from stackbisect.executors.slurm.submission import NoSuchNodesError, Submitter
 from stackbisect.failures.host_names import remember_hosts
-from stackbisect.journal.journal import stored_as
 from stackbisect.model.wording import count
-from stackbisect.system.host import Host, Node
-
-WhyUnsuited = Callable[[Host], str | None]
-"""Returns why a host does not suit a cell, or None if it does."""
+from stackbisect.system.host import Host
 
 
-@stored_as("node-seen")
-@dataclass(frozen=True)
-class NodeSeen:
-    """A job found a node whose hardware is new or has changed. `choice` names its inventory."""
-
-    choice: str
-    with_gpus: bool
-    node: Node
-
-
-class NodeInventory:
-    """The nodes of one pool that jobs have seen, oldest first. One that changed is in it twice."""
-
-    def __init__(self, with_gpus: bool) -> None:
-        self._with_gpus = with_gpus
-        self.seen: list[Node] = []
-
-    @property
-    def latest(self) -> dict[str, Hardware]:
-        return {node.name: Hardware.of(node.host, self._with_gpus) for node in self.seen}
-
-    def record(self, node: Node) -> bool:
-        """Records the node, and returns whether its hardware is new or has changed."""
-        if changed := self.latest.get(node.name) != Hardware.of(node.host, self._with_gpus):
-            self.seen.append(node)
-        return changed
-
-    def choose(self, why_unsuited: WhyUnsuited, nodes: int) -> Node | None:
-        """Returns a node of the first suitable hardware that was seen on `nodes` nodes. Nodes that
-        are seen later never change the choice."""
-        alike: dict[Hardware, set[str]] = defaultdict(set)
-        for node in self.seen:
-            if not why_unsuited(node.host):
-                names = alike[Hardware.of(node.host, self._with_gpus)]
-                names.add(node.name)
-                if len(names) >= nodes:
-                    return node
-        return None
+class NodeInventory(SeenNodes):
+    """The nodes that were seen, set against those that Slurm lists."""
 
     def unseen(self, listed: Sequence[ListedNode]) -> list[ListedNode]:
         latest = self.latest
@@ -129,15 +89,14 @@ class NodeSelector:
     def find(self, cell: Cell, on_gpus: bool, inspect: Inspect) -> NodeSelection | str:
         """Returns the cell's nodes in the first pool that has some, or why none has."""
 
-        def why_unsuited(host: Host) -> str | None:
-            why_not = gpu_access(cell, host).why_not if on_gpus else None
-            return why_not and why_not.replace("; this host", ", and it").replace("this host", "it")
+        def why_not(host: Host) -> str | None:
+            return hardware.why_unsuited(cell, host) if on_gpus else None
 
         reasons = []
         for pool in self._file.gpu_pools(cell) if on_gpus else [self._file.cpu_pool]:
             request = Request(pool, gpus=int(on_gpus))
             with self._pool_locks[request.choice]:
-                found = self._find_in(request, why_unsuited, inspect)
+                found = self._find_in(request, why_not, inspect)
             if isinstance(found, NodeSelection):
                 return found
             reasons.append(found)

@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from stackbisect.executors.slurm.jobs import OUTPUT, RESULT, SPEC, JobResult, JobSpec, read, write
+from stackbisect.executors.messages import read, write
+from stackbisect.executors.slurm.jobs import OUTPUT, RESULT, SPEC, JobResult, JobSpec
 from stackbisect.executors.slurm.submission import Queue, cancel_job
 from stackbisect.model.errors import StackbisectError
 from stackbisect.model.progress import Progress

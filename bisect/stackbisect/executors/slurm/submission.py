@@ -7,15 +7,17 @@ import re
 import shlex
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from stackbisect.config.slurm import Pool, Request
+from stackbisect.executors.messages import read
+from stackbisect.executors.retries import LostJobError
 from stackbisect.executors.slurm import commands
 from stackbisect.executors.slurm.commands import ListedNode, QueuedJob, Steps, cancel, error_message
-from stackbisect.executors.slurm.jobs import AGENT_LOG, RESULT, JobResult, agent_command, read
+from stackbisect.executors.slurm.jobs import AGENT_LOG, RESULT, JobResult, agent_command
 from stackbisect.model.errors import ExitCode, InfraError, UsageError
 from stackbisect.model.progress import Progress
 from stackbisect.model.wording import count, duration
@@ -24,15 +26,6 @@ from stackbisect.system.host import Node
 from stackbisect.system.leftovers import MARK
 from stackbisect.system.process import Command, pause, run
 from stackbisect.system.redaction import shortened
-
-Result = TypeVar("Result")
-
-
-class LostJobError(InfraError):
-    """A job ended without a usable result. Submitting it again may help."""
-
-    def __init__(self, cause: str, remedy: str = "`stackbisect resume` tries it again.") -> None:
-        super().__init__(cause, remedy)
 
 
 class NoSuchNodesError(InfraError):
@@ -51,23 +44,6 @@ def raise_if_spoiled(result: JobResult) -> None:
         if error.exit_code is ExitCode.INFRASTRUCTURE:  # Another job may fare better.
             raise LostJobError(error.cause, error.remedy)
         raise error.as_exception()
-
-
-def retrying(
-    attempt: Callable[[], Result], retries: int, progress: Progress, log: Path | None
-) -> Result:
-    """Calls `attempt`, and again after each lost job, up to the Slurm file's `retries`."""
-    for number in range(retries):
-        try:
-            return attempt()
-        except LostJobError as error:
-            line = f"infra: {error.cause.rstrip('.')}; trying again"
-            progress.say(line)
-            if log:
-                with log.open("a", encoding="utf-8", errors="replace") as file:
-                    file.write(f"{line}\n")
-            pause(min(60, number**3))
-    return attempt()
 
 
 class Submitter(Protocol):

@@ -39,6 +39,11 @@ _SHOWN_LINES = 25
 _UNTESTABLE = 125
 
 
+def lost_a_peer(output: str) -> bool:
+    """Returns whether a program's output tells of a rank that was gone."""
+    return bool(_COLLATERAL.search(output))
+
+
 def is_bystander(rank: Rank) -> bool:
     """Returns whether the rank failed only because another rank was gone."""
     if "raised" in rank.latest:

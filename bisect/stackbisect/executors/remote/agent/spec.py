@@ -60,7 +60,9 @@ class Spec:
 def _replaced(data: bytes, paths: dict[str, str]) -> bytes:
     new = {os.fsencode(old): os.fsencode(it) for old, it in paths.items()}
     longest_first = b"|".join(map(re.escape, sorted(new, key=len, reverse=True)))
-    return re.sub(rb"(?:%s)(?![\w.-])" % longest_first, lambda it: new[it[0]], data) if new else data
+    return (
+        re.sub(rb"(?:%s)(?![\w.-])" % longest_first, lambda it: new[it[0]], data) if new else data
+    )
 
 
 class LostError(Exception):
