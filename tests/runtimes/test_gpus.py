@@ -8,16 +8,15 @@ from dataclasses import replace
 import pytest
 
 from stackbisect.config.cell import Cell
+from stackbisect.executors.hardware import Hardware
+from stackbisect.executors.messages import read, write
 from stackbisect.executors.slurm.jobs import (
     RESULT,
     SPEC,
-    Hardware,
     JobCommand,
     JobResult,
     JobSpec,
     agent_command,
-    read,
-    write,
 )
 from stackbisect.model.errors import InfraError
 from stackbisect.probes.base import Target

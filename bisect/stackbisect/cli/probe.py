@@ -11,6 +11,7 @@ from stackbisect.cli.options import PROBE_HELP
 from stackbisect.cli.terminal import Terminal, aligned
 from stackbisect.config.matrix import load_probes
 from stackbisect.config.project import Project
+from stackbisect.executors.fleet import Group
 from stackbisect.journal.directory import check_usable
 from stackbisect.journal.events.probe import CheckRan
 from stackbisect.model.errors import ExitCode, UsageError
@@ -125,7 +126,15 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     timeout = args.timeout or RunSpec.timeout
     asked = (*args.probe, *[Script.name] * bool(args.script))
     settings = Settings.from_flags(args)
-    request = Request(_python(args.python), probes, settings, timeout, args.out, asked)
+    fleet, nodes = run_spec.fleet_from(args, terminal), args.nodes or 1
+    if not fleet and (args.gpus or nodes > 1):
+        raise UsageError(
+            "--gpus and --nodes need a cluster.", "Add --ssh, --kubernetes or --slurm."
+        )
+    python = (args.python or "python3") if fleet else _python(args.python)
+    ranks, gpus = (it and it // nodes for it in (args.ranks, args.gpus))
+    group = Group(nodes, (), ranks, gpus, alone=any(it.name.startswith("speed/") for it in probes))
+    request = Request(python, probes, settings, timeout, args.out, asked, fleet, group)
     result, directory = probe(request, args.command_line, terminal)
     print_result(result, directory, terminal)
     if result.outcome is Outcome.NOTHING_RAN and not args.python:
@@ -157,6 +166,8 @@ def _python(given: str | None) -> str:
 
 def _export(args: argparse.Namespace) -> None:
     file: Path = args.export
+    if cluster := options.cluster_named(args):
+        raise UsageError(f"--export runs nothing, and takes no --{cluster}.", "Leave it out.")
     for flag in (*_FOR_THE_EXPORTED_FILE, "script", "matrix", "python", "out", "json"):
         if getattr(args, flag):
             remedy = f"Give --{flag} to the file when you run it."

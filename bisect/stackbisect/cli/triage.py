@@ -33,8 +33,8 @@ from stackbisect.workflows.environment.triage_runs import (
 # Not inherited: the runs' own cells, locks and variables are used, and the check that turned red.
 _OF_ONE_RUN = {"revision", "cell", "probe", "matrix", "lock", "out", "list", "runtime", "env"}
 _OF_ONE_RUN |= {"shard", "with_files", *FLAGS}
-_PATHS = ("project", "repo", "hold_repo", "script", "templates")
-_PATHS += ("slurm_config", "kubernetes_config")
+_PATHS = {"project", "repo", "hold_repo", "script", "templates"}
+_PATHS |= {"slurm_config", "kubernetes_config"}
 _SHAPE_THE_CHECK = {"run", "script", "timeout", "project", "hold", "launcher"}
 _SHAPE_THE_CHECK |= {"ranks", "nodes", "gpus"}
 

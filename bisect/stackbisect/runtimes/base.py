@@ -159,7 +159,8 @@ class Amending(ABC):
 def unwrapped(environment: Environment, task: Task) -> tuple[Environment, Task]:
     """Returns the environment inside any that amend its tasks, and the task as that gets it."""
     while isinstance(environment, Amending):
-        environment, task = environment.inner, environment._amended(task)
+        task = environment._amended(task)
+        environment = environment.inner
     return environment, task
 
 

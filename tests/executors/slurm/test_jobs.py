@@ -9,17 +9,16 @@ from pathlib import Path
 
 import pytest
 
+from stackbisect.executors.hardware import Hardware
+from stackbisect.executors.messages import read, write
 from stackbisect.executors.slurm.jobs import (
     RESULT,
     SPEC,
-    Hardware,
     JobCommand,
     JobError,
     JobResult,
     JobSpec,
     agent_command,
-    read,
-    write,
 )
 from stackbisect.executors.slurm.spool import JobKey, JobSpool
 from stackbisect.model.errors import ExitCode, UsageError

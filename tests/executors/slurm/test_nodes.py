@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from stackbisect.builds.cpu_features import features_used
 from stackbisect.config.slurm import Pool, Request
+from stackbisect.executors.hardware import Hardware
 from stackbisect.executors.slurm.commands import ListedNode, parse_nodes
-from stackbisect.executors.slurm.jobs import Hardware
 from stackbisect.executors.slurm.nodes import NodeInventory
 from stackbisect.system.host import Host, HostGpu, Node
 

@@ -253,9 +253,8 @@ class RemoteExecutor:
         placed = Placed(observations, remote.nodes, remote.job)
         if _has_failed(placed) and remote.silence > _LONGEST_SILENCE:
             output.close()
-            cause = (
-                f"{some_of(_names(placed))} did not hear each other for {duration(remote.silence)}."
-            )
+            nodes, silence = some_of(_names(placed)), duration(remote.silence)
+            cause = f"{nodes} did not hear each other for {silence}."
             raise NodeLostError(cause, "Check their network with `stackbisect nodes`.")
         return placed, output
 

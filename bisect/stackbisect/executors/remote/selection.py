@@ -58,43 +58,43 @@ class NodeSelector:
 
     def find(self, cell: Cell, with_gpus: bool, inspect: Inspect) -> Host | str:
         """Returns a host of the first hardware that suits the cell and that enough nodes have, or
-        why there is none. Raises NodeLostError if that is for want of nodes that answer."""
-        seen, failed, error = self._seen[with_gpus], Counter[str](), None
+        why there is none. Raises NodeLostError if that may be for want of nodes that answer."""
+        seen, failures = self._seen[with_gpus], list[NodeLostError]()
 
         def why_not(host: Host) -> str | None:
             return why_unsuited(cell, host) if with_gpus else None
 
         with self._searching:
             for _ in range(_MOST_UNSUITED + self._nodes):
-                if node := seen.choose(why_not, self._nodes):
-                    return node.host
-                known, names = (
-                    {*seen.latest, *(it for it in failed if failed[it] > 1)},
-                    self._names(),
-                )
-                unseen = sorted(
-                    (it for it in names or () if it not in known), key=failed.__getitem__
-                )
-                if names is not None and not unseen:
+                if seen.choose(why_not, self._nodes) or not (choice := self._next(seen, failures)):
                     break
-                size = 1 if seen.latest or error else min(self._nodes, len(unseen) or self._nodes)
-                fresh = [it for it in unseen if not failed[it]] or unseen
                 try:
-                    inspect(size, Choice(tuple(fresh), tuple(sorted(known))))
-                except NodeLostError as lost:
-                    self._progress.say(f"infra: {lost.cause.rstrip('.')}")
-                    self.note_lost(lost.nodes)
-                    failed.update(lost.nodes or [""])
-                    if (error := lost) and failed[""] > 2:
-                        break
+                    inspect(1 if seen.latest or failures else self._nodes, choice)
+                except NodeLostError as error:
+                    self._progress.say(f"infra: {error.cause.rstrip('.')}")
+                    self.note_lost(error.nodes)
+                    failures.append(error)
             if node := seen.choose(why_not, self._nodes):
                 return node.host
-        if error:
-            raise error
+        if unanswered := [it for it in failures if not seen.latest.keys() >= set(it.nodes or [""])]:
+            raise unanswered[-1]
         reasons = {why_not(it.host): it.name for it in reversed(seen.seen)}
         if all(reasons):
-            return "; ".join(sorted(f"on {name}, {it}" for it, name in reasons.items()))
-        return f"no {self._nodes} of the {count(len(seen.latest), 'node')} seen suit the cell and are alike"
+            why = "; ".join(sorted(f"on {name}, {it}" for it, name in reasons.items()))
+            return why or "the cluster has no usable node"
+        nodes = count(len(seen.latest), "node")
+        return f"of {nodes} seen, no {self._nodes} suit the cell and are alike"
+
+    def _next(self, seen: SeenNodes, failures: Sequence[NodeLostError]) -> Choice | None:
+        """Returns the nodes to inspect next, if any. One that failed has one more turn, last."""
+        failed = Counter(name for it in failures for name in it.nodes or [""])
+        done = {*seen.latest, *(name for name in failed if failed[name] > 1)}
+        if "" in done:
+            return None
+        if (names := self._names()) is None:
+            return Choice((), tuple(sorted(done)))
+        left = [name for name in names if name not in done]
+        return Choice(tuple([it for it in left if not failed[it]] or left)) if left else None
 
     def choice(self, wanted: Hardware, with_gpus: bool, size: int, seen_only: bool) -> Choice:
         """Returns the nodes that have the hardware and, unless `seen_only`, those that may. Nodes

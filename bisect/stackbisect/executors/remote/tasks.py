@@ -195,7 +195,7 @@ class _Watch:
         if error := next((it.error for it in self._connections if it.error), None):
             if not isinstance(error, NodeLostError):
                 return error
-            cause, nodes = error.cause, error.nodes
+            cause, nodes = error.cause, list(error.nodes)
         else:
             lost = [it for it in self._connections if "lost" in it.state]
             # A node that knows of its own trouble comes before those that only miss it.
