@@ -28,12 +28,13 @@ while len(data) < {size}: data += os.read(0, {size} - len(data)) or sys.exit(1)
 sources = json.loads(data)
 class Agent:
     def find_spec(name, *_):
-        return importlib.util.spec_from_loader(name, Agent, is_package=True) if name in sources else None
+        if name in sources:
+            return importlib.util.spec_from_loader(name, Agent, is_package="." not in name)
     def create_module(spec): pass
     def exec_module(it): exec(compile(sources[it.__name__], it.__name__, "exec"), vars(it))
 sys.meta_path.insert(0, Agent)
 importlib.import_module("stackbisect_agent.session").main()
-"""  # noqa: E501
+"""
 
 
 @cache

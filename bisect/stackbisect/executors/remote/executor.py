@@ -116,9 +116,8 @@ class RemoteExecutor:
         def until_it_ran(at_home: bool) -> tuple[Placed, "_HeldOutput"]:
             once = partial(attempt, at_home)
             placed, output = retrying(once, _RETRIES, self._progress, launch.log)
-            self._homes.settle(search, _names(placed), run)
-            if all(it.verdict is Verdict.PASS for it in placed.observations):
-                self._homes.note_pass(search, check, _names(placed))
+            passed = all(it.verdict is Verdict.PASS for it in placed.observations)
+            self._homes.note(search, check, _names(placed), passed, run)
             return placed, output
 
         self._homes.of(search, run)

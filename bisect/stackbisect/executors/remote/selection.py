@@ -120,36 +120,41 @@ class NodeSelector:
 class HomeNodes:
     """Keeps a node's own fault, or its speed, from being put down to a revision.
 
-    The nodes of a search's first trial are its home. Timed trials run there, and so does each
+    The nodes of a search's first pass are its home. Timed trials run there, and so does each
     repeat, and with that the confirmation of a culprit and its parent.
     """
 
     def __init__(self) -> None:
         self._homes: dict[str, tuple[str, ...]] = {}
-        self._passed: dict[tuple[str, str], set[str]] = defaultdict(set)
+        self._passed: dict[tuple[str, str], set[str]] = {}
+        self._recalled: set[str] = set()
         self._lock = threading.Lock()
 
     def of(self, search: str, run: RunDirectory) -> tuple[str, ...]:
         with self._lock:
             while (earlier := run.replay.recall(_HOME.format(search))) is not None:
                 self._homes[search] = earlier
+                self._recalled.add(search)
             return self._homes.get(search, ())
 
-    def settle(self, search: str, names: tuple[str, ...], run: RunDirectory) -> None:
-        """Makes these nodes the home, unless there is one."""
+    def note(
+        self, search: str, check: str, names: tuple[str, ...], passed: bool, run: RunDirectory
+    ) -> None:
+        """Records where a trial ran. That is the home if there is none, or if it is the first to
+        pass: a node on which nothing has passed may be a bad one."""
         with self._lock:
-            if not self._homes.get(search):
+            is_first_pass = passed and not any(it[0] == search for it in self._passed)
+            if not self._homes.get(search) or (is_first_pass and search not in self._recalled):
                 self._homes[search] = names
                 run.replay.note(_HOME.format(search), names)
+            if passed:
+                self._passed.setdefault((search, check), set()).update(names)
 
     def give_up(self, search: str) -> None:
         self._homes[search] = ()
 
-    def note_pass(self, search: str, check: str, names: Collection[str]) -> None:
-        self._passed[search, check].update(names)
-
     def is_in_doubt(self, search: str, check: str, names: Collection[str]) -> bool:
         """Returns whether a failure on these nodes may be their own: the check has never passed on
         one of them, and it has at home."""
-        passed, home = self._passed[search, check], self._homes.get(search)
+        passed, home = self._passed.get((search, check), set()), self._homes.get(search)
         return bool(home and passed.issuperset(home)) and not passed.issuperset(names)
