@@ -102,7 +102,9 @@ class NodeSelector:
         latest, names = self._seen[with_gpus].latest, self._names()
         unlike = [name for name, it in latest.items() if it != wanted]
         if names is None and not seen_only:
-            return Choice((), (*unlike, *self._losses))
+            sound = [it for it in latest if it not in unlike and not self._losses[it]]
+            lost = [it for it, times in self._losses.items() if len(sound) >= size or times > 1]
+            return Choice((), (*unlike, *lost))
         known = latest if seen_only or names is None else names
         fit = [it for it in known if it not in unlike and it in (names or known)]
         if len(fit) < size:
