@@ -1,7 +1,7 @@
 """Chooses the nodes of each trial, so that the hardware never decides between two revisions."""
 
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
