@@ -22,8 +22,15 @@ def _ssh(options: ExecutorOptions, progress: Progress) -> Cluster:
     return SshCluster.from_options(options, progress)
 
 
+def _kubernetes(options: ExecutorOptions, progress: Progress) -> Cluster:
+    from stackbisect.executors.kubernetes.cluster import KubernetesCluster
+
+    return KubernetesCluster.from_options(options, progress)
+
+
 CLUSTERS: dict[str, Callable[[ExecutorOptions, Progress], Cluster]] = {
     "ssh": _ssh,
+    "kubernetes": _kubernetes,
 }
 """The clusters whose nodes see none of this machine's files. A row here is all that one needs."""
 
