@@ -1,5 +1,6 @@
 """Made-up logs of jobs, in the line formats of several versions of NCCL and torch."""
 
+import json
 import random
 from dataclasses import dataclass, field, replace
 
@@ -152,4 +153,45 @@ def dump_signal_line(rank, last, completed=None):
         f"0(default_pg) Rank {rank}] Received a dump signal due to a collective timeout from  rank "
         f"0 and we will try our best to dump the debug info. Last enqueued NCCL work: {last}, last "
         f"completed NCCL work: {last if completed is None else completed}.This is most likely"
+    )
+
+
+def _time(at):
+    return f"2025-03-04T05:{at // 60_000 % 60:02}:{at // 1000 % 60:02}.{at % 1000:03}000000Z"
+
+
+def _docker(job, rank, at, line):
+    record = json.dumps({"log": f"{line}\n", "stream": "stdout", "time": _time(at)})
+    return record.replace("<", "\\u003c").replace(">", "\\u003e")
+
+
+# How each launcher writes a rank's line, which is the log's line number `at`.
+LAUNCHERS = {
+    "none": lambda job, rank, at, line: line,
+    "torchrun": lambda job, rank, at, line: f"[default{rank % job.per_node}]:{line}",
+    "mpirun": lambda job, rank, at, line: f"[1,{rank}]<stdout>:{line}",
+    "mpirun 5": lambda job, rank, at, line: f"[prterun-login-77@1,{rank}]<stdout>: {line}",
+    "srun": lambda job, rank, at, line: f"{rank:2}: {line}",
+    "horovodrun": lambda job, rank, at, line: f"Tue Mar  4 05:06:07 2025[{rank}]<stdout>:{line}",
+    "pdsh": lambda job, rank, at, line: f"{job.host(rank)}: {line}",
+    "ray": lambda job, rank, at, line: (
+        f"\x1b[36m(RayTrainWorker pid={job.pid(rank)}, ip={job.address(rank)})\x1b[0m {line}"
+    ),
+    "skypilot": lambda job, rank, at, line: (
+        f"\x1b[36m(head, rank={rank // job.per_node}, pid=9, ip={job.address(rank)})\x1b[0m {line}"
+    ),
+    "kubectl": lambda job, rank, at, line: f"[pod/{job.host(rank)}/main] {_time(at)} {line}",
+    "ci": lambda job, rank, at, line: f"{_time(at)} \x1b[0;32m{line}\x1b[0m\r",
+    "docker": _docker,
+    "fluent": lambda job, rank, at, line: json.dumps({"time": _time(at), "message": line}),
+}
+
+
+def log_of(job, ending=(), launcher="none"):
+    """Returns the job's log. `ending` has more lines, each with its rank or None."""
+    write = LAUNCHERS[launcher]
+    plain = write if launcher in ("docker", "fluent", "ci") else LAUNCHERS["none"]
+    lines = enumerate([*job.lines(), *ending])
+    return "".join(
+        f"{(plain if rank is None else write)(job, rank, at, line)}\n" for at, (rank, line) in lines
     )

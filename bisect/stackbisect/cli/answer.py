@@ -12,6 +12,7 @@ from os.path import commonprefix
 
 from stackbisect.cli import options
 from stackbisect.cli.terminal import Answer, Terminal, aligned
+from stackbisect.journal.directory import RunDirectory
 from stackbisect.journal.events.bisection import Lines, ReproducerWritten
 from stackbisect.journal.events.environment import SidesListed
 from stackbisect.journal.events.trials import TrialRan
@@ -33,6 +34,7 @@ from stackbisect.workflows.environment.axis import ReleaseFinding
 from stackbisect.workflows.environment.result import Diagnosis, build_diagnosis_result, read_axis
 from stackbisect.workflows.explain.run import explain
 from stackbisect.workflows.explain.trials import Budget
+from stackbisect.workflows.job_logs.result import read_comparison
 from stackbisect.workflows.reproducer.run import write_reproducer
 
 _SCREEN_ROWS, _SCREEN_COLUMNS = 25, 100
@@ -350,6 +352,22 @@ def conclude(run: Diagnosis, terminal: Terminal) -> ExitCode:
     lines.append(f"report: {run.directory / PAGE}")
     terminal.answer = Answer(f"{run.outcome}: {run.answer.headline}", lines)
     return build_diagnosis_result(run).exit_code
+
+
+def conclude_logs(run: RunDirectory, terminal: Terminal) -> ExitCode:
+    """Leaves the answer of `compare` for two jobs' logs to be printed last."""
+    it = read_comparison(run)
+    terminal.say("\n".join(f"{side}: {title}" for side, title in it.facts))
+    lines = _wrapped(it.reason)
+    for table in it.evidence:
+        lines += [f"  {table.title}:", *(_one_row(f"    {row[0]}") for row in table.rows[:3])]
+    if changes := [(change.meaning,) for change in it.compared.changes]:
+        more = len(changes) - _SHOWN_DIFFERENCES
+        rows = [*changes[:_SHOWN_DIFFERENCES], *[(f"and {more} more, in the report",)] * (more > 0)]
+        lines += aligned(Table(it.differences.title, ("",), tuple(rows)))
+    lines += [*_wrapped(*it.compared.unknown), f"report: {run.path / PAGE}"]
+    terminal.answer = Answer(f"{it.outcome}: {it.headline}", lines)
+    return ExitCode.OK
 
 
 def _row(suspect: Suspect) -> tuple[str, ...]:

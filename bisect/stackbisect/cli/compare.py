@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stackbisect.cli import answer, options, run_spec, search_flags
-from stackbisect.cli.answer import conclude, print_sides
+from stackbisect.cli.answer import conclude, conclude_logs, print_sides
 from stackbisect.cli.terminal import Terminal
 from stackbisect.config.cell import Cell
 from stackbisect.config.cell_id import ids_meant
@@ -25,6 +25,8 @@ from stackbisect.workflows.environment.sides import (
     two_results,
 )
 from stackbisect.workflows.environment.variants import ABSENT
+from stackbisect.workflows.job_logs.run import compare_logs
+from stackbisect.workflows.job_logs.stream import is_job_log
 
 _IMAGE_PREFIX = "docker://"
 
@@ -78,6 +80,11 @@ def _results(args: argparse.Namespace, names: Sequence[str], terminal: Terminal)
     return _list(args, two_results([*map(Path, names)]), terminal)
 
 
+def _logs(args: argparse.Namespace, names: Sequence[str], terminal: Terminal) -> ExitCode:
+    good, bad = map(Path, names)
+    return conclude_logs(compare_logs(good, bad, args.command_line, args.out, terminal), terminal)
+
+
 def _cells(args: argparse.Namespace, names: Sequence[str], terminal: Terminal) -> ExitCode:
     def sides(project: Project) -> Sides:
         cells = [_cell(args, name) for name in names]
@@ -103,8 +110,9 @@ def _images(args: argparse.Namespace, names: Sequence[str], terminal: Terminal) 
 
 _CELL = _Kind("a cell", _cells, runnable=True)
 _IMAGE = _Kind("an image", _images, runnable=True)
+_LOG = _Kind("a job's log", _logs)
 _RESULT = _Kind("a saved result", _results)
-_PATHS: Sequence[tuple[Callable[[Path], bool], _Kind]] = ()
+_PATHS: Sequence[tuple[Callable[[Path], bool], _Kind]] = ((is_job_log, _LOG),)
 """The kinds of path, each after its test. The first that holds counts, and else `_RESULT`."""
 
 

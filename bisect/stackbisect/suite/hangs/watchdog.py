@@ -21,8 +21,10 @@ _TIMEOUT = re.compile(
     r"\[Rank (\d{1,7})\] Watchdog caught collective operation timeout: WorkNCCL\("
     r"SeqNum=(\d{1,18}), OpType=(\w+),(?: NumelIn=(\d+),)?"
 )
-_STATUS = re.compile(
-    r"\[PG (?:ID \d+ PG GUID )?(\w+) ?(?:\(([^)]*)\))? Rank (\d{1,7})\] (.*?)"
+STATUS = re.compile(
+    r"\[PG (?:ID \d+ PG GUID )?(\w+) ?(?:\(([^)]*)\))? Rank (\d{1,7})\] "
+    # Some versions also print it now and then while all is well.
+    r"((?=.{0,80}?(?:[Tt]imeout|failure|Exception|signal)).*?)"
     r"[Ll]ast enqueued (?:NCCL )?work: (-?\d{1,20}),.*?last completed (?:NCCL )?work: (-?\d{1,20})"
 )
 _OF_ONE_SIZE = re.compile(r"ALLREDUCE|BROADCAST|REDUCE|_ALLGATHER_BASE|_REDUCE_SCATTER_BASE")
@@ -61,7 +63,7 @@ class Watchdogs:
         """Reads a line. `rank` is the launcher's number for whoever printed it, if known."""
         prefixed = _GLOBAL_RANK.match(line)
         rank = int(prefixed[1]) if prefixed else rank
-        timeout, status = _TIMEOUT.search(line), _STATUS.search(line)
+        timeout, status = _TIMEOUT.search(line), STATUS.search(line)
         if timeout:
             self._read_timeout(timeout, rank)
         elif status:

@@ -18,6 +18,7 @@ from stackbisect.report.result import PAGE, RESULT, Result
 from stackbisect.report.writer import ReportBuilder, write_report
 from stackbisect.workflows.bisect import view as bisect
 from stackbisect.workflows.environment import view as environment
+from stackbisect.workflows.job_logs import result as job_logs
 from stackbisect.workflows.matrix import view as matrix
 from stackbisect.workflows.probe import view as probe
 from stackbisect.workflows.qualify import view as qualify
@@ -27,6 +28,7 @@ REPORT_BUILDERS: dict[str, ReportBuilder] = {
     "axis": environment.build_axis_report,
     "bisect": bisect.build_report,
     "compare": environment.build_diagnosis_report,
+    job_logs.WORKFLOW: job_logs.build_report,
     "matrix": matrix.build_report,
     "probe": probe.build_report,
     "qualify": qualify.build_report,
