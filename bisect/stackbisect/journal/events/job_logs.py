@@ -18,7 +18,8 @@ class Quote:
     text: str
 
     def __str__(self) -> str:
-        who = " on ".join(filter(None, [self.rank is not None and f"rank {self.rank}", self.host]))
+        rank = None if self.rank is None else f"rank {self.rank}"
+        who = " on ".join(filter(None, [rank, self.host]))
         return ": ".join(filter(None, [f"{self.file}:{self.line}", who, self.text]))
 
 

@@ -60,7 +60,7 @@ def first_failure(job: Job, healthy: Job | None = None) -> FirstFailure | None:
 
 
 def _outlived(error: Error) -> bool:
-    initialised = error.process and error.process.last_initialised
+    initialised = error.process.last_initialised if error.process else None
     return initialised is not None and initialised > error.order
 
 
