@@ -11,7 +11,7 @@ from itertools import groupby, islice
 from pathlib import PurePosixPath
 
 from stackbisect.journal.events.bisection import BuildsCompared, Context, Line, Lines
-from stackbisect.model.observation import Observation
+from stackbisect.model.observation import Observation, Verdict
 from stackbisect.model.wording import count
 from stackbisect.search.shrink.judges import Side
 from stackbisect.search.shrink.minimal import Answer
@@ -19,6 +19,7 @@ from stackbisect.sources.changes import Change, Edit, EditKind, FileDiff, change
 from stackbisect.sources.partial import PartialCommits
 from stackbisect.sources.repository import Repository
 from stackbisect.system.redaction import remember_private_keys
+from stackbisect.workflows.explain.breakage import Breakage
 from stackbisect.workflows.explain.coherence import Coherence
 from stackbisect.workflows.explain.names import Ties
 from stackbisect.workflows.explain.trials import PartTrials
@@ -160,6 +161,7 @@ class CulpritDiff(WeighedDiff):
 
     The culprit is the failing side, unless it is a fix. With a `coherence`, the diff is of a Python
     package: a cure that breaks its modules is not run, and a rewrite is not split for long.
+    `breakage` spares the trials that would not build.
     """
 
     def __init__(
@@ -171,6 +173,7 @@ class CulpritDiff(WeighedDiff):
         passing: str,
         is_fix: bool,
         coherence: Coherence | None = None,
+        breakage: Breakage | None = None,
     ) -> None:
         super().__init__(commits, weights)
         self._trials, self.sides, self._is_fix = trials, (failing, passing), is_fix
@@ -179,7 +182,7 @@ class CulpritDiff(WeighedDiff):
         self._answers: dict[tuple[Side, str], Answer] = {}
         self._sure: set[tuple[Side, str]] = set()
         self.corrections = 0
-        self._coherence = coherence
+        self._coherence, self._breakage = coherence, breakage
         self._cure_size = len(commits.edits)
         self._in_vain: set[str] = set()  # The commits that taught nothing since the last gain.
 
@@ -198,7 +201,7 @@ class CulpritDiff(WeighedDiff):
             return self._try_cure(changes, description, self._coherence)
         if self._coherence and self._coherence.is_broken(self.cured(changes)):
             return Answer.UNKNOWN
-        answer = self._ask(Side.PASSING, self.cured(changes), description, sure)
+        answer = self._try(Side.PASSING, changes, self.cured(changes), description, sure)
         if is_whole and answer is Answer.NO:
             raise NotInTheFilesError
         if sure and answer is Answer.YES:
@@ -213,7 +216,22 @@ class CulpritDiff(WeighedDiff):
         if self.commits.clashes(edits_of(changes)):
             return Answer.UNKNOWN
         commit = self.commits.with_only(edits_of(changes))
-        return self._ask(Side.FAILING, commit, f"with only {describe(changes)}", sure)
+        return self._try(Side.FAILING, changes, commit, f"with only {describe(changes)}", sure)
+
+    def _try(
+        self, side: Side, changes: Sequence[Change], commit: str, description: str, sure: bool
+    ) -> Answer:
+        """Asks about a commit, unless it is not to be `sure` and is foreseen not to build."""
+        part, undone = edits_of(changes), side is Side.PASSING and not self._is_fix
+        is_open = not sure and commit not in self._trials.last
+        if is_open and self._breakage and self._breakage.foresees(part, undone):
+            self._trials.keep_to_the_budget()
+            return self._answers.setdefault((side, commit), Answer.UNKNOWN)
+        answer = self._ask(side, commit, description, sure)
+        ran = self._trials.last.get(commit) if answer is Answer.UNKNOWN else None
+        if self._breakage and ran and ran.observation.verdict is Verdict.BUILD_FAILED:
+            self._breakage.learn(part, undone, ran.observation.summary)
+        return answer
 
     def _try_cure(
         self, changes: Sequence[Change], description: str, coherence: Coherence

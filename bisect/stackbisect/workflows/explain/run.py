@@ -35,6 +35,7 @@ from stackbisect.sources.partial import PartialCommits, carry_over, write_patch
 from stackbisect.sources.repository import Repository
 from stackbisect.workflows.bisect.run import Finding
 from stackbisect.workflows.bisect.view import build_report
+from stackbisect.workflows.explain.breakage import Breakage
 from stackbisect.workflows.explain.coherence import Coherence
 from stackbisect.workflows.explain.diff import (
     CulpritDiff,
@@ -141,8 +142,9 @@ def _narrow(
     weights = weigh_edits(mirror, failing, commits.files, symptom, built, used)
     imported = [it for it in commits.files if it.path in used]
     coherence = Coherence(mirror, imported, (failing, passing)) if imported else None
-    subject = CulpritDiff(commits, weights, trials, failing, passing, is_fix, coherence)
-    subject.follow(find_ties(mirror, imported, not is_fix))
+    breakage = None if used else Breakage(mirror, commits.files, parent, culprit)
+    subject = CulpritDiff(commits, weights, trials, failing, passing, is_fix, coherence, breakage)
+    subject.follow(breakage.ties() if breakage else find_ties(mirror, imported, not is_fix))
     narrowing = Narrowing(subject, record, entangled=bool(used))
     try:
         with suppress(BudgetSpentError):
