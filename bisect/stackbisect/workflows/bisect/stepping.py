@@ -7,26 +7,24 @@ from dataclasses import replace
 
 from stackbisect.journal.events.bisection import ProbeChosen, StepsTaken, carried_name
 from stackbisect.journal.events.trials import TrialRan
-from stackbisect.model.observation import Observation, Verdict
 from stackbisect.model.wording import count, some_of
 from stackbisect.probes.base import Probe
 from stackbisect.probes.commands import PytestSelection, ShellCommand
-from stackbisect.probes.kernel_load import paired
 from stackbisect.runner.context import RunContext
-from stackbisect.search.model import Conclusion, Find, Status, Trial
+from stackbisect.search.model import Conclusion, Find, Trial
 from stackbisect.search.stepping import Seen, Stepped, find_passing_end
 from stackbisect.sources.landmarks import Landmarks
-from stackbisect.workflows.bisect.cases import WHOLE
 from stackbisect.workflows.bisect.check import check_versions, lacks_check
 from stackbisect.workflows.bisect.ends import (
-    Ends,
-    choose_probe,
-    raise_if_check_is_broken,
     raise_if_machine_failed,
 )
+from stackbisect.workflows.bisect.failing_end import (
+    BUILD_TRIES,
+    probe_at_failing_end,
+    read_step,
+    sought_tests,
+)
 from stackbisect.workflows.bisect.loop import SharedSearch
-
-_BUILD_TRIES = 2  # Builds can be flaky, and a revision that passes is not to be missed.
 
 
 class Stepping:
@@ -42,7 +40,10 @@ class Stepping:
         self._shared, self._context, self._landmarks = shared, context, landmarks
         self._trials, self._start = shared.new_trials(context), landmarks.start
         self._ran: dict[str, list[TrialRan]] = defaultdict(list)
-        self._probe = self._choose_probe(probes)
+        label = context.source.label(self._start)
+        self._probe, first = probe_at_failing_end(context, self._trials, probes, self._start, label)
+        self._ran[self._start].append(first)
+        shared.run.journal.append(ProbeChosen(self._probe.name))
         self._carried: Probe | None = None
         self._dead_ends: list[Conclusion] = []
 
@@ -86,24 +87,6 @@ class Stepping:
             furthest = max(failing, key=lambda it: it.distance).revision
         return furthest if stepped.is_exhausted else None
 
-    def _choose_probe(self, probes: Sequence[Probe]) -> Probe:
-        """Runs the probes on the failing end, and returns the best of those that fail there."""
-        label, suite = self._context.source.label(self._start), []
-        self._context.progress.say(f"checking {label}")
-        for number, probe in enumerate(paired(probes)):
-            later, quiet = probes[number + 1 :], bool(probes[1:])
-            (trial,) = self._trials.run(probe, [self._start], _BUILD_TRIES, later, quiet)
-            if quiet and trial.observation.verdict.is_failure:
-                self._trials.show(trial)
-            suite.append(Ends(probe, trial, trial))
-            if trial.observation.verdict is Verdict.BUILD_FAILED:
-                break
-        chosen = choose_probe(suite)
-        raise_if_check_is_broken(chosen, self._context.source.origin.local, f"At {label}")
-        self._shared.run.journal.append(ProbeChosen(chosen.probe.name))
-        self._ran[self._start].append(chosen.failing)
-        return chosen.probe
-
     def _step_through(self, names: Sequence[str], kind: str) -> Stepped:
         options, run = self._shared.options, self._shared.run
         if names:
@@ -115,7 +98,7 @@ class Stepping:
         def run_once(name: str) -> Trial:
             commit = self._commit(name)
             trial = earlier[commit].popleft() if earlier.get(commit) else self._try(commit)
-            return self._meaning(trial)
+            return read_step(self._trials, self._shared.options, trial, self._ran[self._start])
 
         if options.max_runs:
             spent = len(run.journal.read(TrialRan)) - len(self._ran[self._start])
@@ -142,7 +125,7 @@ class Stepping:
     def _try(self, commit: str) -> TrialRan:
         """Runs the check. Once a revision lacks it, all get that of the failing end."""
         probe = self._carried or self._probe
-        (trial,) = self._trials.run(probe, [commit], _BUILD_TRIES)
+        (trial,) = self._trials.run(probe, [commit], BUILD_TRIES)
         if not self._carried and self._lacks_check(trial) and self._carry_check_to(commit):
             return self._try(commit)
         self._ran[commit].append(trial)
@@ -168,26 +151,5 @@ class Stepping:
         self._carried = replace(probe, name=carried_name(probe.name, label))
         return True
 
-    def _failures(self) -> list[Observation]:
-        seen = (it.observation for it in self._ran[self._start])
-        return [it for it in seen if it.verdict.is_failure]
-
     def _sought_tests(self) -> list[str]:
-        """Returns the tests that fail whenever the failing end does, unless the user has said
-        which failure counts."""
-        failures = self._failures()
-        if not failures or self._shared.options.any_failure or self._shared.patterns.expect:
-            return []
-        named = failures[0].cases.failed if failures[0].cases else ()
-        return [test for test in named if all(it.has(test) for it in failures)]
-
-    def _meaning(self, trial: TrialRan) -> Trial:
-        """Reads a trial. In a suite, a revision passes if any of the sought tests does."""
-        whole, seen = self._trials.meaning_as_a_whole(trial), trial.observation
-        if trial.commit == self._start or not (tests := self._sought_tests()):
-            return whole
-        if any(map(seen.shows_pass, tests)):
-            return replace(whole, status=Status.PASSED, signature="")
-        if whole.status is Status.PASSED and not all(seen.has(it) is None for it in tests):
-            return whole
-        return replace(WHOLE.on(tests, self._failures(), []), was_there=True).read(whole, seen)
+        return sought_tests(self._trials, self._shared.options, self._ran[self._start])
