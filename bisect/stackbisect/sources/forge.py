@@ -21,6 +21,11 @@ _WORDS_IN_HOSTS = {
     **dict.fromkeys(("gitea", "forgejo", "codeberg"), ForgeKind.GITEA),
 }
 _COMMITS = {ForgeKind.GITLAB: "-/commit", ForgeKind.BITBUCKET: "commits"}
+_COMPARISONS = {
+    ForgeKind.GITHUB: "compare",
+    ForgeKind.GITEA: "compare",
+    ForgeKind.GITLAB: "-/compare",
+}
 _PULL_REQUESTS = {
     ForgeKind.GITHUB: "pull",
     ForgeKind.GITLAB: "-/merge_requests",
@@ -50,6 +55,11 @@ class Forge:
 
     def commit_url(self, commit: str) -> str:
         return f"{self.home}/{_COMMITS.get(self.kind, 'commit')}/{quote(commit, safe='')}"
+
+    def compare_url(self, old: str, new: str) -> str | None:
+        """Returns the page of the commits from `old` to `new`, on a forge known to have one."""
+        path = _COMPARISONS.get(self.kind)
+        return path and f"{self.home}/{path}/{quote(old, safe='')}...{quote(new, safe='')}"
 
     def pull_request_url(self, number: int) -> str:
         return f"{self.home}/{_PULL_REQUESTS.get(self.kind, 'pull')}/{number}"

@@ -118,6 +118,15 @@ def fetch_untrusted(mirror: Repository, url: str, tags: Sequence[str]) -> Comple
         return _transfer(mirror.path, argv, _UNTRUSTED_FETCH_SECONDS, _UNTRUSTED_VARIABLES)
 
 
+def fetch_untrusted_commits(mirror: Repository, url: str, commits: Sequence[str]) -> bool:
+    """Fetches commits as `fetch_untrusted` does tags, but without their files or their parents."""
+    options = ["--quiet", "--no-tags", "--recurse-submodules=no", "--depth=1", "--filter=tree:0"]
+    argv = [*_UNTRUSTED_SETTINGS, "fetch", *options, "--", url, *map(pinned, commits)]
+    with locked(mirror.path):
+        _clear_locks(mirror.path)
+        return _transfer(mirror.path, argv, 4 * _REACH_SECONDS, _UNTRUSTED_VARIABLES).ok
+
+
 def pinned(commit: str) -> str:
     """Returns the refspec that fetches one commit and keeps a ref to it."""
     return f"+{commit}:refs/pinned/{commit}"
