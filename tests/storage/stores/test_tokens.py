@@ -1,6 +1,7 @@
 """A registry as the hosted ones are: behind TLS, and with tokens from a service of their own."""
 
 import base64
+import hashlib
 import http.server
 import json
 import subprocess
@@ -77,6 +78,8 @@ def test_a_builder_logs_in_to_write_and_a_node_reads_without(hosted, tmp_path):
     config.write_text("{}")
     store = Store(RegistryBackend(hosted))
     assert store.backend.names("") == ["entry"]
+    manifest = store.backend.read_manifest("entry")
+    assert store.backend.digest("entry") == f"sha256:{hashlib.sha256(manifest).hexdigest()}"
     assert store.read(store.manifest("entry").layers[0]) == b"content"
 
 

@@ -124,9 +124,13 @@ class ImageMixer:
             return [it.name for it in moved if it.kind is kind]
 
         variables = names(Kind.VARIABLE)
+        cuda = start.observed.cuda if start.observed.cuda and other.observed.cuda else None
+        # A `runtime` image has no nvcc, but asks NVIDIA's container runtime for GPUs.
+        asks_for_gpus = all("NVIDIA_VISIBLE_DEVICES" in it.variables for it in (start, other))
         cell = Cell(
             "image",
-            cuda=start.observed.cuda if start.observed.cuda and other.observed.cuda else None,
+            cuda=cuda,
+            any_gpu=asks_for_gpus and not cuda,
             base=Base(BaseKind.OWN, start.name),
             env={name: other.variables[name] for name in variables if name in other.variables},
             # An archive keeps only the newest version of an apt package.

@@ -156,6 +156,20 @@ class RegistryBackend:
             page = response.links.get("next", {}).get("url")
         return sorted(name for name in found if name.startswith(prefix))
 
+    def digest(self, name: str) -> str | None:
+        """Returns the digest that a tag stands for now, or None if it has no manifest.
+
+        It asks with HEAD, which Docker Hub does not count as a pull.
+        """
+        path = f"{self._root}/manifests/{name}"
+        with self._access.request("HEAD", path, Accept=_ACCEPT) as response:
+            told = response.headers.get("Docker-Content-Digest", "")
+            if not response.ok or re.fullmatch(r"sha256:[0-9a-f]{64}", told):
+                return told if response.ok else None
+        with self._access.request("GET", path, Accept=_ACCEPT) as response:
+            text = self._content(response)
+            return f"sha256:{hashlib.sha256(text).hexdigest()}" if response.ok else None
+
     def read_manifest(self, name: str) -> bytes | None:
         response = self._access.request("GET", f"{self._root}/manifests/{name}", Accept=_ACCEPT)
         if not response.ok:
