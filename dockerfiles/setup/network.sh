@@ -4,21 +4,21 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 # Docker keeps only its proxy arguments out of an image's history, so stackbisect sends URLs that
-# may hold credentials as FTP_PROXY="mirrors CHANNEL INDEX TORCH_INDEX".
+# may hold credentials as FTP_PROXY="mirrors CHANNEL INDEX TORCH_INDEX [EXTRA_INDEX...]".
 case ${FTP_PROXY:-} in
 "mirrors "*)
-    mirrors=${FTP_PROXY#mirrors }
-    TORCH_INDEX=${mirrors##* }
-    mirrors=${mirrors% *}
-    CONDA_CHANNEL=${mirrors% *}
+    read -r _ CONDA_CHANNEL index TORCH_INDEX extra <<END
+$FTP_PROXY
+END
     # With no mirror on the host, the base image's own settings stand.
-    [ "${mirrors#* }" = https://pypi.org/simple ] || export PIP_INDEX_URL="${mirrors#* }"
+    [ "$index" = https://pypi.org/simple ] || export PIP_INDEX_URL="$index"
+    [ -z "$extra" ] || export PIP_EXTRA_INDEX_URL="$extra"
     unset FTP_PROXY
     ;;
 esac
 : "${CONDA_CHANNEL:=https://conda.anaconda.org/conda-forge}"
 : "${TORCH_INDEX:=https://download.pytorch.org/whl}"
-for index in "${PIP_INDEX_URL:-}" "$TORCH_INDEX"; do
+for index in "${PIP_INDEX_URL:-}" "$TORCH_INDEX" ${PIP_EXTRA_INDEX_URL:-}; do
     case $index in
     http://*)
         index_host=${index#http://}

@@ -13,7 +13,7 @@ from stackbisect.model.errors import UsageError
 from stackbisect.runtimes.docker.inspection import Observed, check_base
 from stackbisect.runtimes.packages.catalog import Release
 from stackbisect.runtimes.packages.lock import pip_specs
-from stackbisect.workflows.environment.axis_plan import between
+from stackbisect.workflows.environment.release_range import between
 from tests.config.matrices import SPELLINGS, ids, matrix_of, only_cell
 from tests.support.in_process import stackbisect
 

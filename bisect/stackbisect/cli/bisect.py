@@ -23,7 +23,7 @@ from stackbisect.workflows.bisect.meaning import misspelt_probes
 from stackbisect.workflows.bisect.result import build_result
 from stackbisect.workflows.bisect.run import OpenRange, Request, bisect
 from stackbisect.workflows.environment.axis import AxisRequest, bisect_axis
-from stackbisect.workflows.environment.axis_plan import check_name, plan_axis
+from stackbisect.workflows.environment.axis_plan import IMAGES, check_name, plan_axis
 from stackbisect.workflows.environment.experiment import Method
 from stackbisect.workflows.environment.result import build_axis_result
 
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bad", metavar="REVISION", help="in place of both: step back from it until one passes")
     parser.add_argument("--cell", metavar="ID", help="a cell of the matrix (default: its first)")
     add = parser.add_argument_group("a package's releases, in place of commits").add_argument
-    add("--axis", metavar="NAME", help="torch, nccl, cuda, or any PyPI or conda-forge package")
+    add("--axis", metavar="NAME", help="torch, nccl, cuda, any PyPI or conda package, or image")
     add("--at", metavar="REVISION", help=search_flags.AT_HELP)
     add("--python", metavar="PATH", help=own_python.HELP)
     add = search_flags.add_check_flags(parser, "a probe that tells the ends apart").add_argument
@@ -80,6 +80,10 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     _settle_ends(args)
     _check_axis_flags(args)
+    if args.axis == IMAGES:
+        from stackbisect.cli import image_axis  # Docker's SDK is slow to import.
+
+        return image_axis.run(args, terminal)
     overlaid = own_python.is_chosen(args)
     project = (own_python.project_from if overlaid else search_flags.project_at)(
         args, _project(args)

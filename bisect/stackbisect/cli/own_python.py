@@ -16,6 +16,7 @@ from stackbisect.runtimes.host import HostRuntime
 from stackbisect.runtimes.overlay.installed import find_python
 from stackbisect.runtimes.overlay.runtime import OverlayRuntime
 from stackbisect.runtimes.packages.indexes import configured_indexes
+from stackbisect.runtimes.packages.nightlies import build_of
 from stackbisect.sources.check.files import Commands
 from stackbisect.sources.check.uncommitted import used_in
 from stackbisect.sources.repository import Repository
@@ -66,7 +67,10 @@ def project_from(args: argparse.Namespace, named: Project) -> Project:
 def context_from(args: argparse.Namespace, terminal: Terminal, project: Project) -> RunContext:
     """Returns the run's context, with the runtime that lays packages over the user's Python."""
     python, name = find_python(args.python), str(python_package(args.axis))
-    runtime = OverlayRuntime(python, configured_indexes(Path(python.prefix), name), [name])
+    theirs, ends = python.packages.get(name), filter(None, [args.old, args.new])
+    indexes = configured_indexes(Path(python.prefix), name)
+    indexes = indexes.with_nightlies(name, ends, build_of(theirs.version) if theirs else "")
+    runtime = OverlayRuntime(python, indexes, [name])
     context = replace(run_spec.context_from(args, terminal, project), runtimes=(runtime,))
     if context.spec.resumes and not _ran_on(runtime, args.out):
         changed = f"the packages of {python.executable} have changed since it started"
@@ -76,7 +80,6 @@ def context_from(args: argparse.Namespace, terminal: Terminal, project: Project)
             )
         terminal.say(f"starting afresh, not resuming the run in {args.out}: {changed}")
         context = replace(context, spec=replace(context.spec, resumes=None))
-    theirs = python.packages.get(name)
     has = f"{name} {theirs.version}" if theirs else f"no {name}"
     terminal.say(f"python: {python.executable}, which has {has} and is left as it is")
     return context

@@ -151,7 +151,7 @@ def is_from_conda_forge(torch: str) -> bool:
     """Returns whether this is a build that conda-forge has, and no index of wheels."""
     series = _series(torch)
     cuda = series.conda_cuda if series else None
-    return bool(cuda and torch.endswith(build_for("", cuda)))
+    return bool(cuda and versions.suffix(torch) == build_for("", cuda))
 
 
 def _predates(cuda: str, gpu: Gpu) -> bool:

@@ -107,6 +107,9 @@ def private_mirror(pages: dict[str, bytes]) -> Iterator[str]:
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def do_HEAD(self):
             allowed = self.headers["Authorization"] == expected
             body = pages.get(self.path, b"") if allowed else b""
             self.send_response(200 if body else 404 if allowed else 401)
@@ -114,7 +117,7 @@ def private_mirror(pages: dict[str, bytes]) -> Iterator[str]:
             self.send_header("Content-Type", "text/html")
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body)
+            return body
 
         def log_message(self, *arguments):
             pass

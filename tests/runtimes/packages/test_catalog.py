@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from stackbisect.model.errors import UsageError
 from stackbisect.runtimes.packages.catalog import Release, parse_releases
-from stackbisect.workflows.environment.axis_plan import between
+from stackbisect.workflows.environment.release_range import between
 
 FILES = [
     ("my_tool-1.10.0-py3-none-any.whl", "2021-03-02T00:00:00Z", False),
@@ -19,7 +19,7 @@ FILES = [
 ]
 EXPECTED = [
     Release("1.9.0+cu113"),
-    Release("1.9.1", final=False),
+    Release("1.9.1", final=False, yanked=True),
     Release("1.10.0", datetime(2021, 3, 1, tzinfo=UTC)),
     Release("2.0rc1", final=False),
 ]

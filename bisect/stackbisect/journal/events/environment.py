@@ -1,6 +1,6 @@
 """The events of the workflows that vary the environment: an axis, triage and compare."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from stackbisect.journal.journal import stored_as
@@ -33,7 +33,9 @@ class VariantMade:
 @dataclass(frozen=True)
 class AxisPlanned:
     """The releases that are searched. `versions` has each one's by its label, from the old end to
-    the new.
+    the new. If they are the tags of images, `digests` has what each was pinned to.
+
+    A search that had to find an end is planned again once it has one.
     """
 
     package: str
@@ -41,17 +43,54 @@ class AxisPlanned:
     commit: str
     revision: str
     versions: dict[str, str]
+    digests: dict[str, str] = field(default_factory=dict)
+
+
+@stored_as("image-pulled")
+@dataclass(frozen=True)
+class ImagePulled:
+    """The run pulled an image that the daemon did not have, and so may remove it again."""
+
+    reference: str
+
+
+class Crossed(StrEnum):
+    """What brings the change, when a nightly and its companions are tried apart."""
+
+    RELEASE = "release"
+    COMPANIONS = "companions"
+    TOGETHER = "together"
+    UNDECIDED = "undecided"
 
 
 @stored_as("companions-tried")
 @dataclass(frozen=True)
 class CompanionsTried:
     """What else moves between a culprit release and the one before it. `tried` could be moved
-    without it; `to_blame` are those of them that suffice."""
+    without it; `to_blame` are those of them that suffice. Those of a nightly are `crossed`."""
 
     companions: tuple[Difference, ...]
     tried: tuple[Difference, ...] = ()
     to_blame: tuple[Difference, ...] = ()
+    crossed: Crossed | None = None
+
+
+@stored_as("commits-recorded")
+@dataclass(frozen=True)
+class CommitsRecorded:
+    """The commits that two neighbouring nightlies of `package` were built from.
+
+    `recorded` are the two that their files name. If those are snapshots on a branch of nightlies,
+    `old` and `new` are the commits that they copy. Unless `checked`, the repository was not read.
+    """
+
+    package: str
+    old: str
+    new: str
+    recorded: tuple[str, str]
+    repository: str | None
+    compare_url: str | None
+    checked: bool
 
 
 class Blame(StrEnum):

@@ -33,6 +33,7 @@ from stackbisect.runtimes.docker.labels import (
     is_own_name,
     tag_of,
 )
+from stackbisect.runtimes.packages.indexes import indexes_of_nightlies
 from stackbisect.storage.cache.files import locked, work_directory
 from stackbisect.storage.stores.images import StoredImage, find_image, put_saved_image
 from stackbisect.storage.stores.store import DamagedEntryError, Store
@@ -63,7 +64,7 @@ def build(
         return api.build(
             str(context),
             tag=name,
-            buildargs=build_arguments(),
+            buildargs=build_arguments(_pins_in(context)),
             # The host's network needs no bridge, but remapped users may not join it.
             network_mode=None if "userns" in daemon.facts.security else "host",
             rm=True,
@@ -81,15 +82,22 @@ def build(
         raise InfraError(f"Building the image {name} failed:\n{problem}", remedy)
 
 
-def build_arguments() -> dict[str, str]:
-    """Returns the build arguments that carry the proxies and the mirrors' URLs.
+def _pins_in(context: Path) -> list[str]:
+    lists = (context / name for name in ("torch.txt", "pip.txt"))
+    return [pin for file in lists if file.is_file() for pin in file.read_text().splitlines()]
+
+
+def build_arguments(pins: Sequence[str] = ()) -> dict[str, str]:
+    """Returns the build arguments that carry the proxies, the mirrors' URLs, and those of the
+    indexes of any nightlies among the `pins`.
 
     Docker keeps only its proxy arguments out of an image's history and its layer cache. The URLs
     may hold credentials, so they travel in FTP_PROXY, which nothing else here needs.
     `dockerfiles/setup/network.sh` takes them out again.
     """
     mirrors = (network.conda_channel(), network.package_index(), network.torch_index() or "none")
-    urls = [url.replace(" ", "%20") for url in mirrors]
+    extra = indexes.urls[:-1] if (indexes := indexes_of_nightlies(pins)) else ()
+    urls = [url.replace(" ", "%20") for url in (*mirrors, *extra)]
     return {**network.proxy_variables(), "FTP_PROXY": " ".join(["mirrors", *urls])}
 
 

@@ -79,6 +79,10 @@ class Followers:
                     pins = solver.solve_as_of(self.before, free, fitting)
         return {name: pin for name, pin in pins.items() if not _is_installed(pin, theirs)}
 
+    def in_step(self, companion: str) -> str | None:
+        """Returns the requirement for a companion that has nightlies beside the subject's."""
+        return self.indexes.in_step(companion, self.subject.version)
+
 
 class _Solver:
     """Asks uv. The installed packages `surely` cannot stay."""
@@ -87,6 +91,7 @@ class _Solver:
         self, wanted: Followers, companions: Collection[str], surely: set[str], work: Path
     ) -> None:
         self._wanted, self._companions, self._work = wanted, sorted(companions), work
+        self._asked = [wanted.in_step(name) or name for name in self._companions]
         self._theirs, markers = wanted.python.packages, wanted.python.markers
         (stubs := work / "installed").mkdir()
         self._stubs = {}
@@ -144,7 +149,7 @@ class _Solver:
     ) -> dict[str, str]:
         wanted, subject = self._wanted, self._wanted.subject.name
         asked, held, pinned = (self._work / name for name in ("asked", "held", "pinned.txt"))
-        asked.write_text("\n".join([f"{subject} @ {self._subject.as_uri()}", *self._companions]))
+        asked.write_text("\n".join([f"{subject} @ {self._subject.as_uri()}", *self._asked]))
         stay = (f"{name} @ {it.as_uri()}" for name, it in self._stubs.items() if name not in free)
         held.write_text("\n".join([*stay, *pins]))
         loose = (name for name in self._stubs if name in free and name not in self._surely)

@@ -185,7 +185,8 @@ class OverlayRuntime(HostRuntime):
         return replace(contents, key=content_key(contents.key, self.fingerprint), lock=lock)
 
     def _follow(self, followers: Followers, pin: str, log: Path) -> list[str]:
-        """Returns the pins that follow. A companion stays if no release of it fits."""
+        """Returns the pins that follow. A companion stays if no release of it fits, unless it has
+        nightlies too: a day that lacks its one cannot be tested."""
         theirs, own = self.python.packages, self.own_lock
         companions, tried = set[str](), {name for name, it in theirs.items() if it.local}
         pins = followers.pins(companions)
@@ -196,9 +197,12 @@ class OverlayRuntime(HostRuntime):
             if not waiting:
                 return list(pins.values())
             tried.add(waiting[0])
-            with suppress(UsageError):
+            try:
                 pins = followers.pins({*companions, waiting[0]})
                 companions.add(waiting[0])
+            except UsageError as error:
+                if followers.in_step(waiting[0]):
+                    raise UsageError(f"No nightly of {waiting[0]} fits.", error.remedy) from error
 
     def _package(self, prefix: Path) -> Installed:
         if prefix not in self._read:

@@ -1,4 +1,4 @@
-"""Lists the releases of a package on PyPI or conda-forge."""
+"""Reads the releases of a package from the page of an index."""
 
 import json
 import re
@@ -6,20 +6,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from pathlib import Path
 from urllib.parse import unquote
 
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from stackbisect.model.errors import InfraError
-from stackbisect.runtimes.packages import installers
 from stackbisect.system import network
 
 _ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
 _ANCHOR = re.compile(r"<a\s([^>]*\bhref=[\"']([^\"'#?]+)[^>]*)>", re.I)
 _UPLOAD_TIME = re.compile(r"data-upload-time=[\"']([^\"']+)")
-_UNFINISHED = re.compile(r"\d(a|b|rc)\d|alpha|beta|dev", re.I)
 
 File = tuple[str, str | None, bool]
 """A file's name, its upload time, and whether it was yanked."""
@@ -27,11 +24,12 @@ File = tuple[str, str | None, bool]
 
 @dataclass(frozen=True)
 class Release:
-    """One version of a package. It is `final` unless it was yanked or is a pre-release."""
+    """One version of a package. It is `final` unless it was `yanked` or is a pre-release."""
 
     version: str
     published: datetime | None = None
     final: bool = True
+    yanked: bool = False
 
     @property
     def soon_after(self) -> datetime | None:
@@ -59,11 +57,6 @@ def page_at(url: str) -> str:
         raise
 
 
-def conda_releases(name: str, log: Path) -> list[Release]:
-    found = installers.conda_versions(name, log)
-    return [Release(version, final=not _UNFINISHED.search(version)) for version in found]
-
-
 def parse_releases(page: str) -> list[Release]:
     """Reads the releases from a simple index page in JSON or HTML. Some mirrors have no dates."""
     return releases_among(files_on(page))
@@ -89,6 +82,7 @@ def releases_among(listed: Iterable[File]) -> list[Release]:
             str(version),
             min((time for time, _ in its if time), default=None),
             not (version.is_prerelease or all(withdrawn for _, withdrawn in its)),
+            all(withdrawn for _, withdrawn in its),
         )
         for version, its in sorted(files.items())
     ]

@@ -3,22 +3,28 @@
 import configparser
 import os
 import re
+import sys
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
+from packaging.specifiers import SpecifierSet
+
 from stackbisect.model.errors import InfraError, UsageError
+from stackbisect.runtimes.packages import torch_index
 from stackbisect.runtimes.packages.catalog import File, Release, files_on, page_at, releases_among
 from stackbisect.runtimes.packages.lock import package_name
+from stackbisect.runtimes.packages.nightlies import TypedNightly, build_of, day_of, stamp_of
 from stackbisect.storage.cache.files import content_key
 
 _PYPI = "https://pypi.org/simple"
 _FORBIDDEN = 403  # As a bucket answers for a package that it lacks.
+_DAYS_APART = 7  # At most, between a nightly and a companion that was built against it.
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,58 @@ class Indexes:
         for link in self.links:
             files += (it for it in _files_at(link) if _is_of(name, it[0]))
         return releases_among(files)
+
+    def with_nightlies(self, name: str, ends: Iterable[str], build: str = "") -> "Indexes":
+        """Returns these indexes, and PyTorch's if one of the `ends` is a nightly of a build that
+        only it has. `build` is for ends that name none."""
+        typed = [*filter(None, map(TypedNightly.of, ends))]
+        if not (typed and self.urls and name.startswith("torch")):
+            return self
+        build = next((it.build for it in typed if it.build), build)
+        if any(
+            stamp_of(it.version) and build_of(it.version) == build for it in self.releases(name)
+        ):
+            return self
+        url = torch_index.nightly_index(name, build)
+        return replace(self, urls=(*self.urls[:-1], url, self.urls[-1])) if url else self
+
+    def in_step(self, companion: str, nightly: str) -> str | None:
+        """Returns a requirement for the companion's nightlies of the same build and about the same
+        day, or None if it has none. Their metadata then decides which of them fits.
+
+        Asked for the name alone, a resolver takes the build whose label sorts last, or a release so
+        old that it pins nothing.
+        """
+        if not (day := day_of(nightly)):
+            return None
+        known = [it.version for it in self.releases(companion)]
+        near = [it for it in known if abs(((day_of(it) or day.min) - day).days) <= _DAYS_APART]
+        builds = ([it for it in near if build_of(it) == each] for each in (build_of(nightly), ""))
+        if not (wanted := next(filter(None, builds), None)):
+            return None
+        public = [it.partition("+")[0] for it in wanted]
+        is_within = SpecifierSet(
+            bounds := f">={public[0]},<={public[-1]}", prereleases=True
+        ).contains
+        # `!=1.0` would rule out 1.0+cpu too.
+        others = [it for it in known if is_within(it) and it not in wanted and it not in public]
+        return ",".join([companion + bounds, *(f"!={it}" for it in others)])
+
+
+def cell_indexes(package: str) -> Indexes:
+    """Returns the indexes that a cell's nightlies come from, which are all those of the user."""
+    return configured_indexes(Path(sys.prefix), package)
+
+
+def indexes_of_nightlies(specs: Iterable[str]) -> Indexes | None:
+    """Returns the indexes for a cell with these requirements, or None if none pins a nightly."""
+    pins = sorted((package_name(it), it.partition("==")[2]) for it in specs)
+    if not (nightlies := {name: version for name, version in pins if stamp_of(version)}):
+        return None
+    indexes = cell_indexes(next(iter(nightlies)))
+    for name, version in nightlies.items():
+        indexes = indexes.with_nightlies(name, [version])
+    return indexes
 
 
 def configured_indexes(prefix: Path, package: str) -> Indexes:

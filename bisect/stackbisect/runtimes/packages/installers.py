@@ -21,6 +21,8 @@ from uv import find_uv_bin
 
 from stackbisect.model.errors import InfraError, StackbisectError, UsageError
 from stackbisect.runtimes.packages import torch_index
+from stackbisect.runtimes.packages.catalog import Release
+from stackbisect.runtimes.packages.indexes import indexes_of_nightlies
 from stackbisect.runtimes.packages.lock import CondaPackage, conda_platform, package_name
 from stackbisect.storage.cache.files import cache_directory
 from stackbisect.storage.cache.holds import ALL_DOWNLOADS, holding
@@ -40,6 +42,7 @@ _UNSOLVABLE = re.compile(
     r"|have a source distribution or wheel"
 )
 _UV_NOISE = re.compile(r"(?m)^(warning:|Using Python) .*\n?|^.*No solution found.*\n\s*(cause: )?")
+_UNFINISHED = re.compile(r"\d(a|b|rc)\d|alpha|beta|dev", re.I)
 _ANY_TIME = "9000-01-01T00:00:00Z"
 
 
@@ -77,9 +80,10 @@ def solve_conda(
     }
 
 
-def conda_versions(name: str, log: Path) -> list[str]:
-    """Returns the versions of a package on conda-forge, oldest first."""
-    return list(_rattler({"action": "versions", "name": name}, log))
+def conda_releases(name: str, log: Path) -> list[Release]:
+    """Returns the releases of a package on conda-forge, oldest first."""
+    found = _rattler({"action": "versions", "name": name}, log)
+    return [Release(version, final=not _UNFINISHED.search(version)) for version in found]
 
 
 def install_conda(packages: Sequence[CondaPackage], prefix: Path, log: Path) -> None:
@@ -106,7 +110,8 @@ def solve_pip(
         # `torch==2.4.1` would match 2.4.1+cpu too, if that were on offer.
         is_pinned = any(spec.startswith("torch==") for spec in specs)
         named = specs if is_pinned else [*limits.held, *limits.preferred]
-        uv_pip(["compile", str(wanted), *flags], log, _torch_links(named))
+        sources, variables = _sources(named, [*specs, *limits.held, *limits.preferred])
+        uv_pip(["compile", str(wanted), *flags, *sources], log, variables)
         lines = [line.partition(" # via ") for line in pinned.read_text().splitlines()]
     return {
         pin.strip(): tuple(name for name in via.split(", ") if re.fullmatch(r"\w[\w.-]*", name))
@@ -122,7 +127,16 @@ def dated(before: datetime, but: Sequence[str]) -> list[str]:
 
 def install_pip(pins: Sequence[str], python: Path, log: Path) -> None:
     drop_damaged_wheels(pins)
-    uv_pip(["install", "--no-deps", "--python", str(python), "--", *pins], log, _torch_links(pins))
+    sources, variables = _sources(pins, pins)
+    uv_pip(["install", "--no-deps", "--python", str(python), *sources, "--", *pins], log, variables)
+
+
+def _sources(builds: Sequence[str], specs: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Returns the flags and variables with which uv finds these builds of torch, and the nightlies
+    among the `specs`."""
+    if indexes := indexes_of_nightlies(specs):
+        return indexes.flags, indexes.variables | _torch_links(builds)
+    return [], _torch_links(builds)
 
 
 def _torch_links(specs: Sequence[str]) -> dict[str, str]:

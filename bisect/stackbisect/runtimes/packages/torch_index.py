@@ -1,7 +1,8 @@
 """PyTorch's own index, which has the builds of torch that PyPI lacks, such as +cpu and +cu113.
 
 Only torch itself is taken from it. Its copies of other packages are old, so it is given to an
-installer as one page of links, and never as an index.
+installer as one page of links, and never as an index. Its nightlies are the exception, since what
+they require, and what is built against them, is nowhere else.
 """
 
 import platform
@@ -36,6 +37,17 @@ def pages_for(specs: Iterable[str]) -> list[str]:
     builds = [found[1] for found in map(_PIN.fullmatch, specs) if found]
     pages = {build: url for build in builds if (url := _page_of(build))}
     return [url for build, url in pages.items() if f"torch-{build}-" in (_read(url) or "")]
+
+
+def nightly_index(name: str, build: str) -> str | None:
+    """Returns the index of that build's nightlies, if it has this package.
+
+    It is asked only for names like torch's own, so that it learns no private ones.
+    """
+    if not (build and name.startswith("torch") and (index := network.torch_index())):
+        return None
+    url = f"{index}/nightly/{build}"
+    return url if _read(f"{url}/{name}/") else None
 
 
 def _page_of(torch: str) -> str | None:

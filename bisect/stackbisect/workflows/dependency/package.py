@@ -31,7 +31,7 @@ from stackbisect.storage.cache.files import remove_tree
 from stackbisect.workflows.bisect.run import Finding
 from stackbisect.workflows.dependency.runner import Placing
 from stackbisect.workflows.dependency.search import DeadEndError, Lead, Search, opposite
-from stackbisect.workflows.environment.axis_plan import between
+from stackbisect.workflows.environment.release_range import between
 from stackbisect.workflows.explain.run import FIX_FILE, explain
 
 _EXPORT_SECONDS = 600
@@ -104,7 +104,7 @@ class PackageSearch:
     def _search_releases(self, search: Search, side: Side) -> _Pair:
         name, ends = self._name, (self._old.version, self._new.version)
         python = Path(side.runner.stack.environment.contents.python)
-        indexes = configured_indexes(python.parent.parent, name)
+        indexes = configured_indexes(python.parent.parent, name).with_nightlies(name, ends)
         if not (known := indexes.releases(name)):
             raise DeadEndError("no package index has it")
         versions = [it.version for it in between(known, name, *ends, either_way=True)]

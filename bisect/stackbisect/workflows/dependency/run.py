@@ -58,6 +58,7 @@ def _look_between(finding: ReleaseFinding, old: str, new: str, budget: Budget, w
         finding.axis.package,
         finding.experiment.method,
     )
+    assert finding.ends
     to_blame = finding.companions.to_blame if new in finding.pair[1:] else ()
     moves = [it for it in to_blame if it.kind is Kind.PYPI and it.old and it.new]
     if not (moves if to_blame else package.kind in _PACKAGES):

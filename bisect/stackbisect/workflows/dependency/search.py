@@ -32,7 +32,7 @@ from stackbisect.workflows.bisect.run import Finding, find_pull_requests, list_r
 from stackbisect.workflows.bisect.trials import Patterns, TrialsOn
 from stackbisect.workflows.bisect.view import build_report
 from stackbisect.workflows.dependency.runner import DependencyRunner, Placing
-from stackbisect.workflows.environment.axis import as_commits, of_releases
+from stackbisect.workflows.environment.axis_search import as_commits, of_releases
 from stackbisect.workflows.environment.view import build_axis_report
 from stackbisect.workflows.explain.trials import Budget
 

@@ -2,7 +2,6 @@
 environment that is as near to one end's as it can be.
 """
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,10 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from stackbisect.journal.directory import RunDirectory
-from stackbisect.journal.events.bisection import BisectionConcluded, BisectionPlanned
-from stackbisect.journal.events.environment import AxisPlanned, CompanionsTried
+from stackbisect.journal.events.bisection import BisectionConcluded
+from stackbisect.journal.events.environment import AxisPlanned, CompanionsTried, Crossed
 from stackbisect.model.errors import UsageError
-from stackbisect.model.wording import count
 from stackbisect.probes.base import Probe
 from stackbisect.report.writer import write_report
 from stackbisect.runner.context import RunContext
@@ -30,6 +28,7 @@ from stackbisect.runtimes.packages.differences import (
     likeliest_first,
 )
 from stackbisect.runtimes.packages.lock import Lock, by_name, package_name
+from stackbisect.runtimes.packages.nightlies import stamp_of
 from stackbisect.runtimes.packages.resolve import (
     Wanted,
     pinning_conda,
@@ -39,9 +38,17 @@ from stackbisect.runtimes.packages.resolve import (
 from stackbisect.runtimes.table import choose_runtime
 from stackbisect.search.model import Conclusion, Find
 from stackbisect.search.shrink.minimal import Answer, BudgetSpentError
-from stackbisect.sources.repository import CommitInfo
-from stackbisect.workflows.bisect.ends import Ends, check_ends
+from stackbisect.workflows.bisect.ends import Ends
 from stackbisect.workflows.environment.axis_plan import Axis
+from stackbisect.workflows.environment.axis_search import (
+    Line,
+    Searched,
+    across_the_gap,
+    announce,
+    as_commits,
+    of_releases,
+    search_line,
+)
 from stackbisect.workflows.environment.experiment import (
     Experiment,
     Judge,
@@ -49,6 +56,13 @@ from stackbisect.workflows.environment.experiment import (
     Narrowing,
     open_experiment,
     taken_by,
+)
+from stackbisect.workflows.environment.nightly import (
+    companions_in_step,
+    cross_with_companions,
+    recorded_commits,
+    suspected_packages,
+    with_blame_shared,
 )
 from stackbisect.workflows.environment.over_python import nearest_overlay
 from stackbisect.workflows.environment.result import AxisSearch, read_axis
@@ -85,8 +99,12 @@ class ConstrainedResolve:
             return
         moved = {package_name(pin) for pin in set(dated_spec.lock.pip) - set(anchor.pip)}
         choices = [(anchor, False)] if moved - {self.axis.package.name} else []
-        # Only the old end may do this, as the others keep its packages; a given lock is kept too.
-        if moved and self.release == self.axis.releases[0] and not self.context.spec.locks:
+        # Only the anchor may do this, as the others keep its packages; a given lock is kept too.
+        if (
+            moved
+            and self.release == self.axis.releases[self.axis.anchor]
+            and not self.context.spec.locks
+        ):
             choices.append((replace(anchor, pip=()), True))
         for start, dated in choices:
             with suppress(UsageError):
@@ -94,7 +112,7 @@ class ConstrainedResolve:
                     yield spec
 
     def _announced(self, spec: EnvironmentSpec, anchor: Lock) -> EnvironmentSpec:
-        if spec.lock and self.release == self.axis.releases[0]:
+        if spec.lock and self.release == self.axis.releases[self.axis.anchor]:
             changes = differences(EnvironmentSpec(spec.cell, anchor), spec)
             moved = [it for it in changes if it.old and not self.axis.package.changed_by(it)]
             if moved:
@@ -118,7 +136,8 @@ class ConstrainedResolve:
 
         def solve(wanted: Wanted, log: Path) -> Lock:
             if axis.package.kind is Kind.PYPI:
-                wanted = pinning_pypi(wanted, axis.pin(release))
+                for spec in (pin := axis.pin(release), *companions_in_step(pin, anchor, log)):
+                    wanted = pinning_pypi(wanted, spec)
             elif not axis.package.is_setting:
                 wanted = pinning_conda(wanted, axis.pin(release), axis.layers())
             pins = by_name(axis.spare) | anchor.pins
@@ -154,11 +173,12 @@ class ReleaseFinding:
     """A concluded search of releases, with its experiment still open for what follows.
 
     `pair` are the labels of the release before the culprit and of the culprit, if there is one.
+    There are no `ends` if none was found that passes.
     """
 
     experiment: Experiment
     axis: Axis
-    ends: Ends
+    ends: Ends | None
     conclusion: Conclusion
     pair: Sequence[str]
     companions: CompanionsTried
@@ -169,7 +189,7 @@ class ReleaseFinding:
 
     def write_reproducer(self) -> None:
         experiment, found = self.experiment, read_axis(self.experiment.run)
-        if self.pair:
+        if self.ends and self.pair:
             good, bad = self.pair[:: -1 if experiment.method.options.find is Find.FIX else 1]
             experiment.write_reproducer(self.ends.probe, good, bad, found.headline, *found.facts)
 
@@ -181,64 +201,88 @@ def bisect_axis(
 
     `then` is called once the conclusion is in the journal and the reports.
     """
-    axis, options = request.axis, request.method.options
+    axis = request.axis
     context = replace(context, runtimes=(axis.runtime,))
-    labels = [axis.label(release) for release in axis.releases]
     moving = {axis.package.name, *request.also_moving} if axis.package.kind is Kind.PYPI else set()
-    first = axis.cell_at(axis.releases[0])
+    first = axis.cell_at(axis.releases[axis.anchor])
     with (
         recorded_run("axis", context, request.out, build_axis_report) as run,
         open_experiment(context, run, request.method, first, moving) as experiment,
     ):
-        _announce(context, request, run)
+        request = replace(request, axis=_as_first_planned(axis, run))
+        line = _announce(context, request, run)
         _add_releases(experiment, request)
-        order = [labels[0], labels[-1]][:: -1 if options.find is Find.FIX else 1]
-        ends = check_ends(context, experiment.trials, request.probes, order, run)
-        conclusion = experiment.search(ends, labels, options)
-        pair: list[str] = []
-        companions = CompanionsTried(())
-        if conclusion.culprits:
-            culprit = conclusion.culprits[0].commit
-            pair = [labels[labels.index(culprit) - 1], culprit]
-            companions = _try_companions(experiment, request, ends, conclusion, pair)
-            run.journal.append(companions)
-        run.journal.append(BisectionConcluded(of_releases(conclusion), as_commits(labels)))
+        finding = _conclude(experiment, request, search_line(experiment, line, request.probes))
         write_report(run, build_axis_report)
-        then(ReleaseFinding(experiment, axis, ends, conclusion, pair, companions))
+        then(finding)
     return read_axis(run)
 
 
-def _announce(context: RunContext, request: AxisRequest, run: RunDirectory) -> None:
-    axis, revision = request.axis, context.source.label(request.commit)
+def _as_first_planned(axis: Axis, run: RunDirectory) -> Axis:
+    """Returns the axis with the releases that a resumed run began with. Nightlies come and go."""
+    if not (earlier := run.earlier(AxisPlanned)):
+        return axis
+    known = {it.version: it for it in axis.releases}
+    releases = (known.get(it) or Release(it) for it in earlier[0].versions.values())
+    return replace(axis, releases=tuple(releases))
+
+
+def _announce(context: RunContext, request: AxisRequest, run: RunDirectory) -> Line:
+    axis, commit = request.axis, request.commit
     versions = {axis.label(release): release.version for release in axis.releases}
-    old, *_, new = as_commits(list(versions))
-    project, find = context.spec.project.name, request.method.options.find
-    run.journal.append(
-        AxisPlanned(axis.package.name, axis.cell.id, request.commit, revision, versions)
-    )
-    run.journal.append(
-        BisectionPlanned(project, context.source.description, find, old, new, len(versions) - 1)
-    )
+    line = Line(axis.package.name, "release", axis.cell.id, commit, versions, axis.is_open)
     aside = f" ({axis.passed_over})" if axis.passed_over else ""
     in_a_cell = not isinstance(axis.runtime, OverlayRuntime)  # Else the Python has been named.
-    if in_a_cell or revision != ABSENT:
-        context.progress.say(f"fixed: {describe_fixed(context, request.commit)}")
-    context.progress.say(
-        f"range: {old.label} to {new.label}, {count(len(versions) - 1, 'release')}"
-    )
+    if in_a_cell or context.source.label(commit) != ABSENT:
+        context.progress.say(f"fixed: {describe_fixed(context, commit)}")
+    announce(context, run, line, request.method.options.find)
     if in_a_cell:
         context.progress.say(f"cell: {axis.cell.id}, with the {axis.runtime.name} runtime{aside}")
+    return line
+
+
+def _conclude(experiment: Experiment, request: AxisRequest, found: Searched) -> ReleaseFinding:
+    """Looks into what else changes with the culprit, and journals the conclusion."""
+    axis, journal = request.axis, experiment.run.journal
+    labels = [axis.label(release) for release in axis.releases]
+    nightlies = {axis.label(it) for it in axis.releases if stamp_of(it.version)}
+    is_among_nightlies = not nightlies.isdisjoint(found.conclusion.candidates)
+    near = across_the_gap(experiment, found) if is_among_nightlies else found
+    pair, companions = near.pair, CompanionsTried(())
+    conclusion, commits = of_releases(found.conclusion), as_commits(labels)
+    if near.ends and axis.package.kind is Kind.PYPI and not nightlies.isdisjoint(pair):
+        companions = cross_with_companions(
+            experiment, axis.package, near.ends, near.conclusion, pair
+        )
+        if companions.crossed is Crossed.COMPANIONS:  # Then it is all one which day brought them.
+            found, gap = near, labels[labels.index(pair[0]) + 1 : labels.index(pair[1])]
+            axis = replace(
+                axis, releases=(*(it for it in axis.releases if axis.label(it) not in gap),)
+            )
+        conclusion, theirs = with_blame_shared(of_releases(found.conclusion), companions)
+        commits += theirs
+        for name in suspected_packages(axis.package, companions):
+            if recorded := recorded_commits(experiment, name, pair):
+                journal.append(recorded)
+    elif found.ends and found.pair:
+        companions = _try_companions(experiment, request, found.ends, found.conclusion, found.pair)
+    if pair:
+        journal.append(companions)
+    journal.append(BisectionConcluded(conclusion, commits))
+    # Where the blame is open, there are no lines to look for.
+    blamed = found.conclusion if conclusion.culprits else conclusion
+    return ReleaseFinding(experiment, axis, found.ends, blamed, pair, companions)
 
 
 def _add_releases(experiment: Experiment, request: AxisRequest) -> None:
-    """Adds a variant for each release. The old end stays near the cell's own packages, and every
-    other release near the old end.
+    """Adds a variant for each release. The anchor, which is the old end if one was named, stays
+    near the cell's own packages, and every other release near the anchor.
     """
     axis, runner = request.axis, experiment.runner
-    oldest = axis.label(axis.releases[0])
+    first = axis.label(axis.releases[axis.anchor])
 
     def spec(release: Release) -> EnvironmentSpec:
-        start = runner.spec(oldest) if axis.label(release) != oldest else None
+        start = runner.spec(first) if axis.label(release) != first else None
         log = experiment.run.new_log("resolve", axis.label(release))
         anchor = start.lock if start and start.lock else axis.lock
         if isinstance(axis.runtime, OverlayRuntime):
@@ -291,17 +335,3 @@ def _try_companions(
     if not experiment.contrast(ends.probe, *order).culprits:
         return CompanionsTried(companions)
     return CompanionsTried(companions, tuple(apart), to_blame)
-
-
-def of_releases(conclusion: Conclusion) -> Conclusion:
-    """Rewords a conclusion about commits as one about releases."""
-    reason = re.sub(r"(?:(?<=\d )|(?<=[Tt]he ))commit(?=s?\b)", "release", conclusion.reason)
-    return replace(conclusion, reason=reason.replace("; its parent ", "; "))
-
-
-def as_commits(labels: Sequence[str]) -> tuple[CommitInfo, ...]:
-    """Presents the releases as the commits of a linear history."""
-    return tuple(
-        CommitInfo(label, label, "", "", "", tuple(labels[max(0, position - 1) : position]))
-        for position, label in enumerate(labels)
-    )

@@ -2,35 +2,38 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from packaging.version import InvalidVersion, Version
-
 from stackbisect.config.cell import BaseKind, Cell, NcclSource
+from stackbisect.config.compatibility import build_for
 from stackbisect.config.moves import SETTINGS, moved
 from stackbisect.config.tables import cuda_table, system_table
-from stackbisect.config.versions import plain_version
+from stackbisect.config.versions import plain_version, series
 from stackbisect.model.errors import UsageError, suggest
 from stackbisect.runner.context import RunContext
 from stackbisect.runner.stack import cell_with_packages, check_lock
 from stackbisect.runtimes.base import Runtime
 from stackbisect.runtimes.overlay.mixing import OverlayMixer
 from stackbisect.runtimes.overlay.runtime import OverlayRuntime
-from stackbisect.runtimes.packages.catalog import Release, conda_releases, pypi_releases
+from stackbisect.runtimes.packages.catalog import Release, pypi_releases
 from stackbisect.runtimes.packages.differences import (
     Difference,
     EnvironmentSpec,
     Kind,
     conda_packages,
 )
+from stackbisect.runtimes.packages.indexes import cell_indexes
+from stackbisect.runtimes.packages.installers import conda_releases
 from stackbisect.runtimes.packages.lock import Lock, conda_name, package_name
 from stackbisect.runtimes.packages.mixing import LockMixer
+from stackbisect.runtimes.packages.nightlies import TypedNightly, build_of, stamp_of
 from stackbisect.runtimes.packages.resolve import Wanted, has_cpu_wheels, pinning_pypi, resolve
 from stackbisect.runtimes.table import choose_runtime
 from stackbisect.storage.cache.files import work_directory
+from stackbisect.workflows.environment.release_range import between, with_nightlies_named
 
+IMAGES = "image"  # The axis of a registry's tags. `pypi:image` is the package of that name.
 _NAME = re.compile(r"(?:(pypi|conda):)?([A-Za-z0-9_][A-Za-z0-9._-]*)")
 _KINDS = {
     "torch": Kind.PYPI,
@@ -59,6 +62,9 @@ class Package:
 class Axis:
     """The releases of a package from the old end to the new, in one cell. `lock` has the cell's own
     packages, and `spare` are pins for those that it lacks, should a release need them.
+
+    If it `is_open`, only the end that should fail was named, and the other is to be found. `anchor`
+    is the position of the release whose packages all the others keep.
     """
 
     package: Package
@@ -68,6 +74,8 @@ class Axis:
     runtime: Runtime
     passed_over: str = ""
     spare: tuple[str, ...] = ()
+    is_open: bool = False
+    anchor: int = 0
 
     def label(self, release: Release) -> str:
         return f"{self.package.name} {release.version}"
@@ -77,7 +85,9 @@ class Axis:
         if isinstance(self.runtime, OverlayRuntime):
             return cell
         if self.package.is_setting:
-            return moved(cell, name, release.version)
+            cell = moved(cell, name, release.version)
+            is_nightly = name == "torch" and stamp_of(release.version)
+            return replace(cell, torch=release.version) if is_nightly else cell
         added = cell.packages
         if self.package.kind is Kind.PYPI:
             others = [spec for spec in added.pip if package_name(spec) != name]
@@ -103,6 +113,8 @@ class Axis:
         if self.package.name not in ("torch", "python"):
             return wanted, anchor
         wanted, own = replace(wanted, cpu_only=False), self.lock.pins.get("torch", "")
+        if stamp_of(at.version):  # Its version names its build.
+            return wanted, anchor
         if own.endswith("+cpu"):
             kept = own.partition("==")[2].removesuffix("+cpu")
             torch = {
@@ -140,74 +152,63 @@ def python_package(name: str) -> str | None:
 
 
 def plan_axis(
-    context: RunContext, cell: Cell, name: str, old: str, new: str, either_way: bool = False
+    context: RunContext,
+    cell: Cell,
+    name: str,
+    old: str | None,
+    new: str | None,
+    either_way: bool = False,
 ) -> Axis:
     """Lists the releases to search, from the registries, and installs nothing. Unless `either_way`,
-    `old` must be the older.
+    `old` must be the older. An end of None is the furthest release on its side.
     """
     whole = cell_with_packages(context.spec.project, cell)
     choice = choose_runtime(context.runtimes, whole)
-    if isinstance(choice.runtime, OverlayRuntime):
-        return _plan_overlays(context, choice.runtime, cell, name, (old, new), either_way)
-    if choice.runtime.name == "host":
+    runtime, ends = choice.runtime, [it for it in (old, new) if it is not None]
+    with work_directory() as work, context.progress.activity(f"listing the releases of {name}"):
+        if isinstance(runtime, OverlayRuntime):
+            package, lock = _package(name, Lock("")), runtime.own_lock
+            known, build = _releases_over(runtime, package.name, ends)
+        else:
+            lock = _lock_of(context, runtime, cell, name, work / "log")
+            package = _package(name, lock)
+            _check_movable(context, package, cell)
+            build = build_for("", series(cell.cuda)).lstrip("+") if cell.cuda else "cpu"
+            known = _releases(package, lock, ends, build, work / "log")
+    old, new = with_nightlies_named(known, package.name, old, new, build, context.progress)
+    # Who has torch 2.8.0+cpu means that build of each release, where the index has it.
+    built = [end and f"{end}+{build}" for end in (old, new)]
+    if isinstance(runtime, OverlayRuntime) and {*built} <= {None, *(it.version for it in known)}:
+        old, new = built
+    releases = between(known, package.name, old, new, either_way)
+    axis = Axis(package, releases, cell, lock, runtime, choice.passed_over)
+    return replace(axis, is_open=None in (old, new), anchor=-1 if old is None else 0)
+
+
+def _lock_of(context: RunContext, runtime: Runtime, cell: Cell, name: str, log: Path) -> Lock:
+    if runtime.name == "host":
         raise UsageError(
             f"The host runtime cannot change the {name} of a cell.", "Leave out --runtime."
         )
     check_lock(cell, lock := context.spec.locks.get(cell.id))
-    with work_directory() as work, context.progress.activity(f"listing the releases of {name}"):
-        lock = lock or choice.runtime.plan(whole, work / "log", resolve)
-        package = _package(name, lock)
-        _check_movable(context, package, cell)
-        known = _releases(package, lock, (old, new), work / "log")
-    releases = between(known, package.name, old, new, either_way)
-    return Axis(package, releases, cell, lock, choice.runtime, choice.passed_over)
+    return lock or runtime.plan(cell_with_packages(context.spec.project, cell), log, resolve)
 
 
-def _plan_overlays(
-    context: RunContext,
-    runtime: OverlayRuntime,
-    cell: Cell,
-    given: str,
-    ends: tuple[str, str],
-    either_way: bool,
-) -> Axis:
-    package = _package(given, Lock(""))
-    name, theirs = package.name, runtime.python.packages
-    with context.progress.activity(f"listing the releases of {name}"):
-        known = runtime.releases(name, ends)
-    if not known:
+def _releases_over(
+    runtime: OverlayRuntime, name: str, ends: Sequence[str]
+) -> tuple[list[Release], str]:
+    """Returns the releases that can be laid over the user's Python, and the build that it has."""
+    theirs = runtime.python.packages
+    own = theirs[name].version if name in theirs else ""
+    # Their own nightly may have expired, and is then an end all the same.
+    typed = filter(None, map(TypedNightly.of, ends))
+    is_meant = any(it.names(own) and it.build in ("", build_of(own)) for it in typed)
+    if not (known := runtime.releases(name, [*ends, *[own] * is_meant])):
         raise UsageError(
             f"No package index has {name!r}.",
             f"{suggest(name, sorted(theirs.keys() - {name}))} `conda:NAME` asks conda-forge.",
         )
-    # Who has torch 2.8.0+cpu means that build of each release, where the index has it.
-    build = theirs[name].version.partition("+")[2] if name in theirs else ""
-    if {f"{end}+{build}" for end in ends} <= {it.version for it in known}:
-        ends = f"{ends[0]}+{build}", f"{ends[1]}+{build}"
-    releases = between(known, name, *ends, either_way)
-    return Axis(package, releases, cell, runtime.own_lock, runtime)
-
-
-def between(
-    known: Sequence[Release], name: str, old: str, new: str, either_way: bool = False
-) -> tuple[Release, ...]:
-    """Returns the ends, and the final releases between them that are builds of the same kind."""
-    first, last = (_position(known, name, end) for end in (old, new))
-    if first == last:
-        raise UsageError(
-            f"Both ends are the same release, {name} {known[first].version}.",
-            "Name an older release first and a newer one second.",
-        )
-    if first > last and not either_way:
-        raise UsageError(
-            f"The ends are swapped: {name} {new} is older than {old}.",
-            f"Name the older one first: {new} {old}. "
-            "If the older one fails and the newer one passes, add --find fix.",
-        )
-    builds = {known[end].version.partition("+")[2] for end in (first, last)}
-    inner = known[min(first, last) + 1 : max(first, last)][:: 1 if first < last else -1]
-    kept = [it for it in inner if it.final and it.version.partition("+")[2] in builds]
-    return (known[first], *kept, known[last])
+    return known, build_of(own)
 
 
 def _package(given: str, lock: Lock) -> Package:
@@ -237,12 +238,20 @@ def _check_movable(context: RunContext, package: Package, cell: Cell) -> None:
         )
 
 
-def _releases(package: Package, lock: Lock, ends: Sequence[str], log: Path) -> list[Release]:
+def _releases(
+    package: Package, lock: Lock, ends: Sequence[str], build: str, log: Path
+) -> list[Release]:
     if package.kind is Kind.SETTING:
         listed = cuda_table().releases if package.name == "cuda" else system_table().gcc
         return [Release(version) for version in listed]
     registry = "PyPI" if package.kind is Kind.PYPI else "conda-forge"
-    found = pypi_releases(package.name) if registry == "PyPI" else conda_releases(package.name, log)
+    if package.kind is Kind.CONDA:
+        found = conda_releases(package.name, log)
+    elif any(map(TypedNightly.of, ends)):
+        indexes = cell_indexes(package.name).with_nightlies(package.name, ends, build)
+        found = indexes.releases(package.name)
+    else:
+        found = pypi_releases(package.name)
     if not found:
         held = [*lock.pins, *(it.name for layer in lock.conda.values() for it in layer)]
         names = sorted({*SETTINGS, *held} - {package.name})
@@ -256,19 +265,3 @@ def _releases(package: Package, lock: Lock, ends: Sequence[str], log: Path) -> l
         steps = (".".join(it.version.split(".")[:length]) for it in found if it.final)
         return [Release(version) for version in dict.fromkeys(steps)]
     return found
-
-
-def _position(known: Sequence[Release], name: str, given: str) -> int:
-    """Returns the index of that release, or else of the newest whose version begins so."""
-    texts = [it.version for it in known]
-    wanted = given if given in texts else plain_version(name, given)
-    if wanted in texts:
-        return texts.index(wanted)
-    for position, text in enumerate(texts):
-        with suppress(InvalidVersion):
-            if Version(text) == Version(wanted):
-                return position
-    within = [n for n, it in enumerate(known) if it.final and it.version.startswith(f"{wanted}.")]
-    if not within:
-        raise UsageError(f"{name} has no release {given!r}.", suggest(wanted, texts[::-1]))
-    return within[-1]

@@ -2,17 +2,22 @@
 and result.json.
 """
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from stackbisect.journal.arguments import values_of
 from stackbisect.journal.directory import RunDirectory, holds_run, saved_run
 from stackbisect.journal.events.bisection import ProbeChosen, ReproducerWritten
 from stackbisect.journal.events.environment import (
     AxisPlanned,
+    Blamed,
+    CommitsRecorded,
     CompanionsTried,
     Corner,
     CornersTried,
+    Crossed,
     DiagnosisConcluded,
     Narrowed,
     SearchEnded,
@@ -31,14 +36,34 @@ from stackbisect.search.model import Conclusion, Outcome
 from stackbisect.workflows.bisect.inside import Inside, read_inside
 from stackbisect.workflows.bisect.result import (
     Bisection,
+    NextCommand,
     change_fields,
     inside_fields,
     read_bisection,
+    step_fields,
     symptom_fields,
 )
 from stackbisect.workflows.environment.variants import ABSENT
 
 _LISTED = 8
+_BUILD = "pip install --no-build-isolation --no-deps ."
+_OF_THE_CHECK = (
+    "--run",
+    "--script",
+    "--train",
+    "--probe",
+    "--ranks",
+    "--expect",
+    "--metric",
+    "--find",
+    "--timeout",
+)
+_CROSSED = {
+    Crossed.RELEASE: "Tried apart from {name}, that is not the cause.",
+    Crossed.COMPANIONS: "The earlier {name} does the same with {guilty} alone.",
+    Crossed.TOGETHER: "Neither that nor {name} makes the change without the other.",
+    Crossed.UNDECIDED: "Trying each without the other gave no clear answer, so none is blamed.",
+}
 # The tables in the summary of a triage or a comparison: title, field of result.json, and columns.
 _TABLES = (
     ("Code and environment, tested separately", "corners", ("code", "environment", "result")),
@@ -70,23 +95,91 @@ class AxisSearch(Bisection):
     """A bisection among the releases of one package.
 
     Its companions are the other packages whose versions change together with the culprit release.
+    Between two images they are all that differs, and `comparison` is the run that narrowed them.
     """
 
     axis: AxisPlanned | None
     made: dict[str, VariantMade]
     companions: CompanionsTried
+    recorded: tuple[CommitsRecorded, ...]
+    comparison: SearchEnded | None
+
+    @property
+    def of_images(self) -> bool:
+        return bool(self.axis and self.axis.digests)
+
+    @property
+    def noun(self) -> str:
+        return "image" if self.of_images else "release"
+
+    @property
+    def blamed(self) -> list[Blamed]:
+        """The culprits. That of a search of nightlies may be a companion."""
+        if not (self.axis and self.conclusion):
+            return []
+        releases: dict[str, tuple[str, str | None]] = {
+            **{label_of(it): (it.name, it.new) for it in self.companions.to_blame},
+            **{label: (self.axis.package, it) for label, it in self.axis.versions.items()},
+        }
+        culprits = self.conclusion.culprits
+        return [Blamed(it.commit, it.confidence, None, *releases[it.commit]) for it in culprits]
+
+    @property
+    def build_count(self) -> int:
+        return super().build_count + (self.comparison.builds if self.comparison else 0)
+
+    @property
+    def run_count(self) -> int:
+        return super().run_count + (self.comparison.runs if self.comparison else 0)
+
+    @property
+    def next_command(self) -> NextCommand | None:
+        commands = ((it, self.command_for(it)) for it in self.recorded)
+        for commits, command in commands:
+            if command:
+                where = "" if commits.repository else ", in a checkout of it"
+                return NextCommand(
+                    f"This bisects the commits of {commits.package}{where}:", command
+                )
+        return super().next_command
+
+    def command_for(self, commits: CommitsRecorded) -> str | None:
+        """Returns the command that bisects those commits with this run's check."""
+        if commits.old == commits.new:
+            return None
+        arguments = self.started.arguments
+        words = ["stackbisect", "bisect", commits.old, commits.new]
+        words += ["--repo", commits.repository or ".", "--build", _BUILD]
+        words += [
+            word
+            for flag in _OF_THE_CHECK
+            for it in values_of(arguments, flag)
+            for word in (flag, it)
+        ]
+        words += ["--any-failure"] * ("--any-failure" in arguments)
+        if values_of(arguments, "--run"):
+            words += [word for file in self.started.files for word in ("--with", file.path)]
+        return shlex.join(words)
 
     @property
     def headline(self) -> str:
-        headline = super().headline.replace("revision", "release")
+        headline = super().headline.replace("revision", self.noun)
+        if not (self.axis and self.conclusion and self.conclusion.culprits):
+            return headline
+        if self.companions.crossed is Crossed.COMPANIONS:
+            return f"{headline}, and not {self.axis.package}"
+        if self.companions.crossed is Crossed.TOGETHER:
+            return f"{headline}, together with what moves with it"
         if self.companions.to_blame:
             return f"{headline}, through {listed(self.companions.to_blame)}"
         return headline
 
     @property
     def advice(self) -> str:
-        if self.conclusion and self.conclusion.culprits:
-            return self._about_companions()
+        if self.conclusion and (
+            self.conclusion.culprits or self.companions.crossed or self.recorded
+        ):
+            return " ".join([self._about_companions(), *map(_about_commits, self.recorded)])
         ends_agree = self.outcome in (Outcome.NO_REGRESSION, Outcome.NOT_REPRODUCED)
         if ends_agree and any(made.shared_build for made in self.made.values()):
             return "The releases shared one build. If they may change the build, add --rebuild."
@@ -113,9 +206,17 @@ class AxisSearch(Bisection):
     def _about_companions(self) -> str:
         """Returns the sentences that say whether a companion is to blame, and not the release."""
         found = self.companions
+        if self.comparison:
+            return self.comparison.headline
+        if self.of_images:
+            return f"Not narrowed: {listed(found.companions)}." * bool(found.companions)
         if not found.companions:
             return "Nothing else differs between the two."
         moves = f"Moving with it: {listed(found.companions)}."
+        if self.axis and found.crossed:
+            name = self.axis.package
+            said = _CROSSED[found.crossed].format(name=name, guilty=listed(found.to_blame))
+            return f"Moving with {name}: {listed(found.companions)}. {said}"
         if found.to_blame:
             return f"{moves} The earlier release does the same with {listed(found.to_blame)} alone."
         if not found.tried:
@@ -123,6 +224,30 @@ class AxisSearch(Bisection):
         if rest := [it for it in found.companions if it not in found.tried]:
             return f"{moves} That changes nothing by itself, but {listed(rest)} could not be tried."
         return f"{moves} That changes nothing by itself."
+
+
+def _about_commits(it: CommitsRecorded) -> str:
+    """Returns the sentences that give the commits between two nightlies."""
+    old, new = it.old[:12], it.new[:12]
+    if it.old == it.new:
+        return f"Both builds of {it.package} are of commit {old}, so its code is not the cause."
+    said = f"The two builds of {it.package} record the commits {old} and {new}."
+    if it.recorded != (it.old, it.new):
+        said = (
+            f"The two builds of {it.package} record snapshots on a branch of nightlies, which have "
+            f"the files of the commits {old} and {new}."
+        )
+    elif not it.checked:
+        said += (
+            " Its repository was not read. If these are snapshots on a branch of nightlies, as "
+            "PyTorch's are, bisect between the commits that their messages name."
+        )
+    return f"{said} The changes: {it.compare_url}" if it.compare_url else said
+
+
+def label_of(move: Difference) -> str:
+    """Returns the name under which a companion is blamed."""
+    return f"{move.title} {move.new}" if move.new else str(move)
 
 
 def listed(differences: Sequence[Difference]) -> str:
@@ -136,9 +261,11 @@ def read_axis(run: RunDirectory) -> AxisSearch:
     )
     return AxisSearch(
         **vars(plain),
-        axis=next(iter(journal.read(AxisPlanned)), None),
+        axis=next(reversed(journal.read(AxisPlanned)), None),
         made={made.label: made for made in journal.read(VariantMade)},
-        companions=next(iter(journal.read(CompanionsTried)), CompanionsTried(())),
+        companions=next(reversed(journal.read(CompanionsTried)), CompanionsTried(())),
+        recorded=tuple(journal.read(CommitsRecorded)),
+        comparison=next(iter(journal.read(SearchEnded)), None),
     )
 
 
@@ -150,16 +277,11 @@ def build_axis_result(search: AxisSearch) -> Result:
 def _axis_document(run: AxisSearch) -> dict[str, object]:
     conclusion = run.conclusion or Conclusion(Outcome.INCONCLUSIVE, run.stopped)
     axis = run.axis or AxisPlanned("", "", "", "", {})
-    culprits = [
-        {"commit": None, "label": it.commit, "confidence": it.confidence}
-        | {"package": axis.package, "version": axis.versions[it.commit]}
-        for it in conclusion.culprits
-    ]
     return {
         "schema": 1,
         "job": "axis",
         "outcome": run.outcome,
-        "culprits": culprits,
+        "culprits": [*map(asdict, run.blamed)],
         "candidates": conclusion.candidates,
         **inside_fields(run.inside),
         "builds": run.build_count,
@@ -170,6 +292,10 @@ def _axis_document(run: AxisSearch) -> dict[str, object]:
         "axis": axis.package,
         "revision": {"commit": axis.commit, "label": axis.revision},
         "releases": list(axis.versions.values()),
+        "steps": step_fields(run),
+        "digests": {tag: axis.digests[tag] for tag in axis.versions.values() if axis.digests},
+        "commits": [{**asdict(it), "command": run.command_for(it)} for it in run.recorded],
+        "comparison": (run.comparison and run.comparison.directory) or None,
         "companions": [*map(asdict, run.companions.companions)],
         "companions_to_blame": [*map(asdict, run.companions.to_blame)],
         "dragged": {label: [*map(asdict, run.dragged(label))] for label in run.made},

@@ -91,12 +91,7 @@ class Searches:
         moving = frozenset(runner.moving if runner.shares_builds else ())
         request = AxisRequest(axis, commit, [self._probe], method, out, moving)
         found = bisect_axis(context, request, self._after_releases)
-        versions = {axis.label(release): release.version for release in axis.releases}
-        blamed = [
-            Blamed(it.commit, it.confidence, None, moved.name, versions[it.commit])
-            for it in (found.conclusion.culprits if found.conclusion else ())
-        ]
-        self._note(found, blamed)
+        self._note(found, found.blamed)
 
     def _in(self, spec: EnvironmentSpec) -> RunContext:
         locks = {spec.cell.id: replace(spec.lock, asked={})} if spec.lock else {}

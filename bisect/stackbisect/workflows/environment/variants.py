@@ -166,6 +166,10 @@ class VariantRunner:
         if isinstance(made := self._made.get(label), _Made):
             made.runner.forget(self.variants[label].commit)
 
+    def discard(self, label: str) -> None:
+        """Drops a variant's environment, so that its next trial makes it again."""
+        self._made.pop(label, None)
+
     def distrust(self, label: str, /) -> None:
         if isinstance(made := self._made.get(label), _Made):
             made.runner.distrust(self.variants[label].commit)

@@ -21,7 +21,7 @@ def build_axis_report(run: RunDirectory) -> Report:
     search = read_axis(run)
     picture = SearchPicture(search, [*search.axis.versions] if search.axis else [], is_line=True)
     values = {"run": search, "picture": picture, "links": Links()}
-    values["drags"] = any(map(search.dragged, search.made))
+    values["drags"] = not search.of_images and any(map(search.dragged, search.made))
     return Report(build_axis_result(search), Page(values, len(search.trials)))
 
 
