@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from stackbisect.search.model import Find, Options, Outcome, Status, Trial
-from stackbisect.search.stepping import Seen, find_passing_end
+from stackbisect.search.model import Find, Options, Outcome, Seen, Status, Trial
+from stackbisect.search.stepping import find_passing_end
 
 RESULTS = {
     "x": (Status.FAILED, "wrong: exit 1: the sum is off"),

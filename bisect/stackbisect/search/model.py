@@ -169,3 +169,25 @@ class Conclusion:
     adjacent_failures: tuple[Failure, ...] = ()
     change: MetricChange | None = None
     set_aside: tuple[str, ...] = ()
+
+
+class Seen(StrEnum):
+    """What a revision did, compared with the one that is known to fail."""
+
+    FAILS = "fails"
+    PASSES = "passes"
+    UNTESTABLE = "untestable"
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One revision that `--bad` stepped to, `distance` revisions away.
+
+    `why` says why it is untestable.
+    """
+
+    revision: str
+    distance: int
+    seen: Seen
+    runs: int
+    why: str = ""

@@ -3,37 +3,27 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from itertools import pairwise
 
 from stackbisect.search.failure.conclusions import counted, why_untestable
 from stackbisect.search.failure.evidence import FAILURES, Target, find_target
-from stackbisect.search.model import Conclusion, Failure, Find, Options, Outcome, Status, Trial
+from stackbisect.search.model import (
+    Conclusion,
+    Failure,
+    Find,
+    Options,
+    Outcome,
+    Seen,
+    Status,
+    Trial,
+    Visit,
+)
 
 _RUNS_WITHOUT_AN_ANSWER = 2
 _FAILURES_TO_CALL_UNSTABLE = 6
 _UNTESTABLE_STRIDES_TO_TURN_BACK = 2  # One alone is more often a broken build than a border.
 _SAMPLES = 12  # Of the revisions that the strides jumped over.
 _RATES = 20
-
-
-class Seen(StrEnum):
-    """What a revision did, compared with the one that is known to fail."""
-
-    FAILS = "fails"
-    PASSES = "passes"
-    UNTESTABLE = "untestable"
-
-
-@dataclass(frozen=True)
-class Visit:
-    """One revision that was tried, `distance` revisions away. `why` says why it is untestable."""
-
-    revision: str
-    distance: int
-    seen: Seen
-    runs: int
-    why: str = ""
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ from itertools import chain, repeat
 
 from stackbisect.journal.events.trials import TrialRan
 from stackbisect.journal.journal import Journal, stored_as
-from stackbisect.search.model import Conclusion, Find
+from stackbisect.search.model import Conclusion, Find, Visit
 from stackbisect.search.shrink.cause import Alone
-from stackbisect.search.stepping import Visit
 from stackbisect.sources.changes import EditKind
 from stackbisect.sources.forge import Forge
 from stackbisect.sources.repository import CommitInfo

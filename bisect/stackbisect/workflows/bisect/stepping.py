@@ -11,8 +11,8 @@ from stackbisect.model.wording import count, some_of
 from stackbisect.probes.base import Probe
 from stackbisect.probes.commands import PytestSelection, ShellCommand
 from stackbisect.runner.context import RunContext
-from stackbisect.search.model import Conclusion, Find, Trial
-from stackbisect.search.stepping import Seen, Stepped, find_passing_end
+from stackbisect.search.model import Conclusion, Find, Seen, Trial
+from stackbisect.search.stepping import Stepped, find_passing_end
 from stackbisect.sources.landmarks import Landmarks
 from stackbisect.workflows.bisect.check import check_versions, lacks_check
 from stackbisect.workflows.bisect.ends import (

@@ -14,8 +14,8 @@ from stackbisect.journal.events.environment import AxisPlanned
 from stackbisect.model.wording import count, some_of
 from stackbisect.probes.base import Probe
 from stackbisect.runner.context import RunContext
-from stackbisect.search.model import Conclusion, Find, Options, Outcome, Trial
-from stackbisect.search.stepping import Seen, Stepped, find_passing_end
+from stackbisect.search.model import Conclusion, Find, Options, Outcome, Seen, Trial
+from stackbisect.search.stepping import Stepped, find_passing_end
 from stackbisect.sources.repository import CommitInfo
 from stackbisect.workflows.bisect.ends import Ends, check_ends, raise_if_machine_failed
 from stackbisect.workflows.bisect.failing_end import probe_at_failing_end, read_step
