@@ -197,18 +197,18 @@ class ShortcutBuilder:
     def __init__(
         self, plain: CachedBuilder, quick: CachedBuilder | None, inputs: Inputs | None
     ) -> None:
-        self._plain, self._quick, self._inputs = plain, quick, inputs
+        self.plain, self._quick, self._inputs = plain, quick, inputs
 
     @property
     def source(self) -> Source:
-        return self._plain.source
+        return self.plain.source
 
     def is_built(self, commit: str) -> bool:
-        return any(builder and builder.is_built(commit) for builder in (self._plain, self._quick))
+        return any(builder and builder.is_built(commit) for builder in (self.plain, self._quick))
 
     def build(self, commit: str, log: Path, on_percent: OnPercent) -> Build:
-        if self._plain.is_cached_or_stored(commit):
-            build = self._plain.build(commit, log, on_percent)
+        if self.plain.is_cached_or_stored(commit):
+            build = self.plain.build(commit, log, on_percent)
         elif laid := self._lay_over(commit):
             return laid
         else:
@@ -222,11 +222,11 @@ class ShortcutBuilder:
         Only the project's own flags can show that a revision does not build.
         """
         if (builder := self._quick) is None:
-            return self._plain.build(commit, log, on_percent)
+            return self.plain.build(commit, log, on_percent)
         quick = builder.build(commit, log, on_percent)
         if not quick.failure:
             return replace(quick, shortcut=QUICK)
-        plain = self._plain.build(commit, log, on_percent)
+        plain = self.plain.build(commit, log, on_percent)
         if not plain.failure and quick.failure.verdict is not Verdict.INFRA:
             self._quick = None
             note = "it does not build with quick flags, so the rest of this run does without them"
@@ -234,7 +234,7 @@ class ShortcutBuilder:
         return replace(plain, seconds=quick.seconds + plain.seconds)
 
     def _lay_over(self, commit: str) -> Build | None:
-        started, builders = time.monotonic(), filter(None, [self._plain, self._quick])
+        started, builders = time.monotonic(), filter(None, [self.plain, self._quick])
         for builder in builders:
             if (base := self._base_for(commit, builder)) and (
                 entry := self._overlaid_entry(base, commit)
@@ -259,7 +259,7 @@ class ShortcutBuilder:
         below = builds / base.entry
         if not is_complete(below) or damage_to(below) or not mirror.find_commit(base.commit):
             return None
-        changes = self._inputs.changes_to_copy(base.commit, commit, self._plain.lacking(commit))
+        changes = self._inputs.changes_to_copy(base.commit, commit, self.plain.lacking(commit))
         if changes is None or not fits(changes, below / OUTPUT, mirror):
             return None
         if not changes:
@@ -273,7 +273,7 @@ class ShortcutBuilder:
         return fill_once(builds / content_key(base.entry, laid), fill)
 
     def _record_as_base(self, commit: str, build: Build) -> None:
-        builder = self._quick if build.shortcut else self._plain
+        builder = self._quick if build.shortcut else self.plain
         if build.failure or not (builder and (base_file := self._base_file(commit, builder))):
             return
         if not is_stamped(build.directory, commit, self.source.mirror):

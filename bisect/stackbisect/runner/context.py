@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
+from stackbisect.builds.failed import FailedBuilds
 from stackbisect.builds.isolation.installs import Installs
 from stackbisect.config.cell import Cell
 from stackbisect.executors.base import Executor
@@ -36,6 +37,7 @@ class RunContext:
     nodes_of: Cell | None = None
     build_turns: AbstractContextManager[object] = field(default_factory=nullcontext)
     installs: Installs = field(default_factory=Installs)
+    failed_builds: FailedBuilds = field(default_factory=FailedBuilds)
 
     def with_locks(self, locks: Mapping[str, Lock]) -> "RunContext":
         return replace(self, spec=replace(self.spec, locks=locks))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-from stackbisect.builds.builders import Build, Builder, CachedBuilder, InPlaceBuilder
+from stackbisect.builds.builders import Build, Builder, CachedBuilder, InPlaceBuilder, OnPercent
 from stackbisect.builds.compiler import Compiler
 from stackbisect.builds.cpu_features import CpuConsistency
 from stackbisect.builds.recipe import facts_of, plan_recipe
@@ -265,7 +265,7 @@ class Stack:
             activity = self._context.progress.activity(f"building {title}")
             spending = self.run.clock.spending(Part.COMPILING)
             with self._context.build_turns, activity as on_percent, spending as span:
-                build = builder.build(commit, log, on_percent)
+                build = self._unless_it_keeps_failing(builder, commit, log, on_percent)
                 if not build.compiled:
                     in_place = isinstance(builder, InPlaceBuilder)
                     span.part = Part.REST if in_place else Part.CACHED_BUILDS
@@ -288,6 +288,16 @@ class Stack:
             there, here = self._build_environment.contents, self.environment.contents
             build = replace(build, directory=for_python(build.directory, there.python, here.python))
         return build, log
+
+    def _unless_it_keeps_failing(
+        self, builder: Builder | ShortcutBuilder, commit: str, log: Path, on_percent: OnPercent
+    ) -> Build:
+        failed = self._context.failed_builds
+        plain = builder.plain if isinstance(builder, ShortcutBuilder) else builder
+        if known := failed.recall(plain, commit, log):
+            return known
+        failed.record(plain, commit, build := builder.build(commit, log, on_percent), log)
+        return build
 
     def damage(self, *builds: Path) -> Observation | None:
         """Returns an infrastructure verdict if the cache was damaged under the run. It is asked
