@@ -9,14 +9,20 @@ from tests.support.repositories import Repo
 
 _C = '#include <stdio.h>\nint main(void) { printf("%d\\n", 1 + 2); }\n'
 _CMAKE = "cmake_minimum_required(VERSION 3.15)\nproject(sum C)\n"
-_CMAKE += "add_executable(sum sum.c)\ninstall(TARGETS sum)\n"
+_CMAKE += """add_library(nothing SHARED nothing.c)
+add_executable(sum sum.c)
+target_link_libraries(sum -Wl,--no-as-needed nothing)
+enable_testing()
+add_test(NAME three COMMAND sh ${CMAKE_SOURCE_DIR}/three.sh $<TARGET_FILE:sum>)
+"""
+_WITH_CMAKE = {"CMakeLists.txt": _CMAKE, "nothing.c": "int nothing;", "three.sh": '"$1" | grep 3'}
 _PACKAGE = '[project]\nname = "adding"\nversion = "1"\ndependencies = ["six"]\n'
 _TEST = "import six\nfrom adding import SUM\n\ndef test_sum():\n    assert SUM == 3\n"
 
 # The files, the one with the sum, and the flags for `init`.
 PROJECTS = {
     "make": ({"sum.c": _C, "Makefile": "sum: sum.c\ntest:\n\t./sum | grep 3\n"}, "sum.c", []),
-    "cmake": ({"sum.c": _C, "CMakeLists.txt": _CMAKE}, "sum.c", ["--run", "sum | grep 3"]),
+    "cmake": ({"sum.c": _C, **_WITH_CMAKE}, "sum.c", []),
     "python": (
         {"src/adding.py": "SUM = 1 + 2\n", "pyproject.toml": _PACKAGE, "tests/test_sum.py": _TEST},
         "src/adding.py",

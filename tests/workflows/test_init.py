@@ -8,7 +8,7 @@ from stackbisect.config.project import load_project
 from stackbisect.config.tables import torch_table
 from stackbisect.workflows import init as starter
 from tests.support.in_process import stackbisect
-from tests.support.repositories import Repo
+from tests.support.repositories import Repo, snapshot
 from tests.support.starters import broken_project, nox, with_the_commands_on_path
 
 FILES = ["noxfile.py", "stackbisect-matrix.toml", "stackbisect-project.toml"]
@@ -71,6 +71,43 @@ def test_a_package_gets_its_dependencies_its_torch_and_that_torchs_cuda(initiali
         "cuda12.4-torch2.5.1-py3.10-gcc11",
         "cpu-torch2.5.1-py3.10-gcc11",
     ]
+
+
+SETUP_CFG = """[metadata]
+name = mine
+[options]
+python_requires = <3.11
+install_requires =
+    torch<2.6
+    six; os_name == "posix"
+[options.extras_require]
+testing =
+    hypothesis; python_version > "3"
+docs = sphinx
+"""
+
+
+def test_the_build_backend_is_asked_in_a_copy(tmp_path):
+    repo = Repo(tmp_path / "mine")
+    repo.commit({"setup.py": "import setuptools; setuptools.setup()", "tests/test_it.py": ""})
+    (repo.path / "setup.cfg").write_text(SETUP_CFG)
+    before = snapshot(repo.path)
+    assert stackbisect("init", repo.path).code == 0
+    (packages,) = load_project(str(repo.path / FILES[2])).packages
+    named = {it for it in packages.pip if not it.startswith(("setuptools", "wheel"))}
+    assert named == {'hypothesis; python_version > "3"', "pytest", 'six; os_name == "posix"'}
+    assert load_matrix(str(repo.path / FILES[1])).cells[0].id == "cpu-torch2.5.1-py3.10-gcc11"
+    assert sorted(it.name for it, _ in snapshot(repo.path).items() - before.items()) == FILES
+
+
+def test_a_backend_that_fails_leaves_a_warning_and_the_requirements_file(tmp_path):
+    repo = Repo(tmp_path / "mine")
+    backend = 'build-system = { requires = [], build-backend = "own", backend-path = ["."] }'
+    own = "def get_requires_for_build_wheel(_): raise OSError('no CUDA_HOME')"
+    repo.commit({"pyproject.toml": backend, "own.py": own, "requirements.txt": "six"})
+    ran = stackbisect("init", repo.path)
+    assert "add them to stackbisect-project.toml: OSError: no CUDA_HOME" in ran.text
+    assert "six" in load_project(str(repo.path / FILES[2])).packages[0].pip
 
 
 def test_every_known_torch_gives_cells_that_can_exist(initialised, monkeypatch):

@@ -8,9 +8,7 @@ from pathlib import Path
 from stackbisect.cli import answer, default_matrix, options, own_python, run_spec, search_flags
 from stackbisect.cli.terminal import Terminal
 from stackbisect.config.cell import Cell
-from stackbisect.config.project import Project
 from stackbisect.journal.directory import check_usable
-from stackbisect.journal.events.bisection import BARE_PROJECT
 from stackbisect.model.errors import ExitCode, UsageError
 from stackbisect.probes.base import Probe
 from stackbisect.report.result import Result
@@ -84,9 +82,11 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         from stackbisect.cli import image_axis  # Docker's SDK is slow to import.
 
         return image_axis.run(args, terminal)
+    if args.rebuild and not (args.build or args.axis):
+        raise UsageError("--rebuild repeats --build, which is not given.", "Leave it out.")
     overlaid = own_python.is_chosen(args)
     project = (own_python.project_from if overlaid else search_flags.project_at)(
-        args, _project(args)
+        args, run_spec.project_or_repository(args)
     )
     probes, patterns = search_flags.probes_from(args, project), search_flags.patterns_from(args)
     if not args.build:
@@ -198,25 +198,6 @@ def _check_axis_flags(args: argparse.Namespace) -> None:
     check_name(args.axis)
     if args.first_parent or args.path:
         raise UsageError("--axis searches no commits.", "Leave out --first-parent and --path.")
-
-
-def _project(args: argparse.Namespace) -> Project:
-    """Returns the project. The user's own commands, with no --project, mean their repository and no
-    recipe.
-    """
-    for flag, command in (("--build", args.build), ("--run", args.run)):
-        if command is not None and not command.strip():
-            raise UsageError(f"{flag} is empty.", "Give it a shell command.")
-    if args.rebuild and not (args.build or args.axis):
-        raise UsageError("--rebuild repeats --build, which is not given.", "Leave it out.")
-    is_theirs = not args.axis and run_spec.trains_own_repository(
-        args, args.repo, args.new or args.old
-    )
-    if args.project or not (args.build or args.run or is_theirs):
-        return run_spec.project_from(args)
-    if not args.axis:
-        run_spec.prefer_host(args)
-    return Project(name=BARE_PROJECT, repository=".")
 
 
 def _settle_cell(

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         if command is not None and not command.strip():
             raise UsageError(f"{flag} is empty.", "Give it a shell command.")
     top = top_of_repository(args.directory or Path())
-    starter = plan_starter(top, args.build, args.run)
+    starter = plan_starter(top, args.build, args.run, terminal)
     written = write_starter(top, starter)
     for name, is_new in written.items():
         terminal.say(f"wrote {top / name}" if is_new else f"kept {top / name}, which was there")

@@ -119,6 +119,10 @@ def _run_command(command_line: CommandLine) -> int:
 
             print(job_from(args, terminal))
             return ExitCode.OK
+        if "matrix" in vars(args):
+            from stackbisect.cli.own_repository import add_what_is_found
+
+            add_what_is_found(args, terminal)
         return int(command.run(args, terminal))
 
 

@@ -168,11 +168,11 @@ def _naming_the_default(args: argparse.Namespace, project: Project) -> Iterator[
     try:
         yield
     except UsageError as error:
-        if args.project:
+        if args.project or project.name != options.DEFAULT_PROJECT:
             raise
         hint = (
-            f"With no --project, the project is {project.name}, also with --repo or --run. "
-            "For a repository of your own, give --project FILE, which `stackbisect init` writes."
+            f"With no --project, the project is {project.name}, also with --run. "
+            "For a repository of your own, give --repo PATH, or run `stackbisect init` in it."
         )
         raise UsageError(error.cause, f"{error.remedy} {hint}") from error
 

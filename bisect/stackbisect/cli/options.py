@@ -34,7 +34,11 @@ _TIMEOUT_HELP = (
 def add_project_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what to build")
     add = group.add_argument
-    add("--project", metavar="NAME|FILE", help=f"{DEFAULT_PROJECT} (the default), nccl, or a file")
+    add(
+        "--project",
+        metavar="NAME|FILE",
+        help=f"default: the file of init, or {DEFAULT_PROJECT}; or nccl",
+    )
     add("--repo", metavar="PATH|URL", help="the git repository, in place of the project's")
     add(
         "--source",

@@ -16,7 +16,6 @@ from stackbisect.cli.terminal import Terminal
 from stackbisect.config.matrix import Matrix
 from stackbisect.config.project import Project
 from stackbisect.journal.directory import check_usable, holds_run
-from stackbisect.journal.events.bisection import BARE_PROJECT
 from stackbisect.journal.events.qualification import GroupSearched
 from stackbisect.model.errors import ExitCode, UsageError
 from stackbisect.model.observation import Device
@@ -169,7 +168,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
-    project = _project(args)
+    project = run_spec.project_or_repository(args)
     matrix = run_spec.matrix_or_host(args)
     probes, patterns = _probes(args, project, matrix), patterns_from(args)
     if not default_matrix.awaits_fitting(args):
@@ -202,20 +201,6 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         partial(print_qualification, terminal=terminal),
     )
     return build_result(found).exit_code
-
-
-def _project(args: argparse.Namespace) -> Project:
-    """Returns the project. As for `bisect`, the user's own commands with no --project mean their
-    repository.
-    """
-    if args.build is not None and not args.build.strip():
-        raise UsageError("--build is empty.", "Give it a shell command.")
-    location = args.repo or (args.train and working_tree_named(args.candidate))
-    is_theirs = run_spec.trains_own_repository(args, location, args.candidate)
-    if args.project or not (args.build or args.run or is_theirs):
-        return run_spec.project_from(args)
-    run_spec.prefer_host(args)
-    return Project(name=BARE_PROJECT, repository=".")
 
 
 def _probes(args: argparse.Namespace, project: Project, matrix: Matrix) -> list[Probe]:

@@ -2,13 +2,14 @@
 
 import argparse
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from stackbisect.cli import check_flags
+from stackbisect.cli import check_flags, own_repository
 from stackbisect.cli.options import DEFAULT_MATRIX, DEFAULT_PROJECT, cluster_named
 from stackbisect.config.cell import Cell
 from stackbisect.config.default_cell import cell_named
@@ -19,6 +20,7 @@ from stackbisect.executors.base import Executor, ExecutorOptions
 from stackbisect.executors.fleet import Fleet
 from stackbisect.executors.table import DRY_RUNS, EXECUTORS, FLEETS
 from stackbisect.journal.directory import read_locks
+from stackbisect.journal.events.bisection import BARE_PROJECT
 from stackbisect.journal.events.trials import RunStarted
 from stackbisect.model.errors import UsageError
 from stackbisect.model.progress import Progress
@@ -35,10 +37,11 @@ from stackbisect.runtimes.host import host_cell
 from stackbisect.runtimes.table import AUTO, candidate_runtimes
 from stackbisect.sources.check.overlay import Overlay
 from stackbisect.sources.patches import Patch, picked, read_patch
-from stackbisect.sources.repository import Repository
 from stackbisect.sources.source import Source, SourceKind, open_source
 from stackbisect.suite import settings
 from stackbisect.system.host import Host, detect_host
+
+_NEEDS_RANKS = re.compile(rb"distributed|horovod|deepspeed|mpi4py|RANK|WORLD_SIZE")
 
 
 def context_from(
@@ -108,7 +111,12 @@ def _held(args: argparse.Namespace, project: Project, progress: Progress) -> Hel
 
 
 def project_from(args: argparse.Namespace) -> Project:
-    """Returns the project, without one that it holds on request unless that was asked for."""
+    """Returns the project, without one that it holds on request unless that was asked for.
+
+    The default is only for its own source, so another repository has no recipe and no probes.
+    """
+    if not args.project and own_repository.is_meant(args):
+        return own_repository.bare_project(args)
     project = load_project(args.project or DEFAULT_PROJECT)
     is_asked_for = vars(args).get("hold") or vars(args).get("hold_repo")
     if project.held and project.held.on_request and not is_asked_for:
@@ -116,26 +124,28 @@ def project_from(args: argparse.Namespace) -> Project:
     return project
 
 
-def trains_own_repository(
-    args: argparse.Namespace, location: str | Path | None, revision: str
-) -> bool:
-    """Returns whether `--train` is about a repository that needs no recipe.
+def project_or_repository(args: argparse.Namespace) -> Project:
+    """Returns the project of a command that takes the user's own `--build` and `--run`.
 
-    That is any but the default project's: the one at `location`, or else the one here if it has
-    the revision.
+    With no `--project`, those mean the user's repository, on this machine as it is.
     """
-    if args.train is None or args.source == SourceKind.RELEASES:
-        return False
-    folder = Path(location or ".").expanduser()
-    if not folder.is_dir():
-        return DEFAULT_PROJECT not in folder.name.lower()
-    repository = Repository(folder)
-    is_meant = bool(location or repository.find_commit(revision))
-    return is_meant and not repository.ask("ls-tree", "--full-tree", "HEAD", DEFAULT_PROJECT)
+    for flag, command in (("--build", args.build), ("--run", args.run)):
+        if command is not None and not command.strip():
+            raise UsageError(f"{flag} is empty.", "Give it a shell command.")
+    if args.project or not (args.build or args.run or own_repository.is_meant(args)):
+        return project_from(args)
+    if not vars(args).get("axis"):
+        prefer_host(args)
+    return own_repository.bare_project(args)
 
 
 def require_something_to_check(probes: Sequence[Probe], project: Project) -> None:
     if project.build is None and any(isinstance(probe, BuildAlone) for probe in probes):
+        if project.name == BARE_PROJECT:
+            raise UsageError(
+                "No check is given, and the repository has no project file that names one.",
+                "Give --run CMD or --script FILE. `stackbisect init` writes a project file.",
+            )
         raise UsageError(
             f"{project.name} has no [build] table, so there is no build to check.",
             "Add one to the project file, or give --run.",
@@ -154,7 +164,7 @@ def chosen_probes(
     if args.script:
         if not args.script.is_file():
             raise UsageError(f"There is no script {args.script}.", "Correct the path of --script.")
-        probes.append(Script(args.script.resolve()))
+        probes.append(_script(args, project))
     if training := _training(args):
         probes.append(training)
     if args.run is not None:
@@ -164,6 +174,16 @@ def chosen_probes(
         probes.append(ShellCommand(args.run))
     usual = [*project.probes, *(each.name for each in declared)]
     return probes or find_probes(usual, declared) or [BuildAlone()]
+
+
+def _script(args: argparse.Namespace, project: Project) -> Script:
+    """Returns the probe of `--script`. It runs as one process if nothing speaks of ranks."""
+    file, flag = args.script.resolve(), vars(args).get
+    is_asked = flag("ranks") or flag("launcher") or (flag("nodes") or 1) > 1 or cluster_named(args)
+    is_of_a_stack = project.needs_torch or project.held or project.run.nccl_library
+    if is_asked or is_of_a_stack or _NEEDS_RANKS.search(file.read_bytes()):
+        return Script(file)
+    return Script(file, ranks=1, alone=True)
 
 
 def _training(args: argparse.Namespace) -> Training | None:
@@ -218,7 +238,7 @@ def cell_globs(args: argparse.Namespace) -> list[str]:
 
 def matrix_or_host(args: argparse.Namespace) -> Matrix:
     """Returns the matrix, which is this machine alone on the host runtime if none is named."""
-    if args.runtime == "host" and not (args.matrix or args.cell):
+    if vars(args).get("runtime") == "host" and not (args.matrix or args.cell):
         return Matrix(Path("host"), (_host_cell(args),), is_host=True)
     return matrix_from(args)
 
@@ -237,7 +257,7 @@ def _host_cell(args: argparse.Namespace) -> Cell:
 
 def one_cell(args: argparse.Namespace) -> Cell:
     """Returns the cell that `--cell` names, or else the matrix's first."""
-    cells = matrix_from(args).select([args.cell] if args.cell else [])
+    cells = matrix_or_host(args).select([args.cell] if args.cell else [])
     if not cells:
         raise UsageError("The matrix has no cells.", "`stackbisect matrix --list` says why.")
     if args.cell and len(cells) > 1:

@@ -18,10 +18,25 @@ from stackbisect.system.process import Completed
 _HOW_NCCL_TESTS_END = re.compile(r"Out of bounds values|Test (?:NCCL|CUDA|MPI) failure")
 _MOST_ENDINGS = 10_000
 _UUIDS_ARE_NOT_COUNTED = "with MIG, GPUs are named by UUID, and torch 1.13 counts none of those"
+_STARTS_PYTHON = re.compile(
+    r"(?:^|[;&|(\n])\s*(?:\w+=\S*\s+|env\s+|timeout\s+\S+\s+)*"
+    r"((?:\S*/)?(?:python[\d.]*|py\.?test|coverage|torchrun|accelerate|deepspeed))(?!\S)"
+)
+_BUILDS_FOR_ITSELF = re.compile(r"(?<!\S)(?:install|build|build_ext|develop|make|cmake)(?!\S)")
+
+
+def python_started_by(command: str) -> str | None:
+    """Returns the Python program that a shell command starts, unless the command builds too."""
+    found = None if _BUILDS_FOR_ITSELF.search(command) else _STARTS_PYTHON.search(command)
+    return found[1] if found else None
 
 
 def run_on_ranks(
-    target: Target, subject: str, program: Sequence[str], reads: Sequence[Path]
+    target: Target,
+    subject: str,
+    program: Sequence[str],
+    reads: Sequence[Path],
+    flags: Sequence[str] = (),
 ) -> tuple[Observation, Completed]:
     """Runs a Python program on each rank. `program` is what follows `python`.
 
@@ -29,7 +44,7 @@ def run_on_ranks(
     """
     timed = replace(target, settings=replace(target.settings, timeout=target.timeout))
     with collecting(timed, " ".join(program)) as collection:
-        document, completed = run_suite(collection.target, ["--program", *program], reads)
+        document, completed = run_suite(collection.target, [*flags, "--program", *program], reads)
         if "outcome" in document:
             seen = as_observation(document["outcome"], completed.command_line)
             results = collection.results(completed, timed_out=True)
@@ -82,15 +97,23 @@ class ShellCommand:
 
 @dataclass(frozen=True)
 class Script:
+    """A Python script on each rank, or if it runs `alone`, as one process with no launcher."""
+
     file: Path
     name: str = "script"
     ranks: int | None = None
+    alone: bool = False
     traits = Traits(uses_gpus=True)
+
+    @property
+    def flags(self) -> list[str]:
+        """The suite's flags, which `--program` follows."""
+        return ["--alone"] * self.alone
 
     def observe(self, target: Target) -> Observation:
         target = replace(target, ranks=self.ranks or target.ranks)
         reads = [with_neighbours(self.file)]
-        return run_on_ranks(target, self.file.name, [str(self.file)], reads)[0]
+        return run_on_ranks(target, self.file.name, [str(self.file)], reads, self.flags)[0]
 
 
 class BuildAlone:

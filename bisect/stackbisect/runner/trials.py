@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from stackbisect.builds.builders import Build, Builder, CachedBuilder, InPlaceBuilder
+from stackbisect.builds.cmake_tests import relocate_tests
 from stackbisect.builds.isolation.installs import Footprint, Uninstaller, why_builds_repeat
 from stackbisect.builds.isolation.pristine import Pristine
 from stackbisect.builds.isolation.scope import RevisionScope
@@ -27,6 +28,7 @@ from stackbisect.model.errors import InfraError
 from stackbisect.model.observation import Device, Observation, Verdict
 from stackbisect.model.wording import some_of
 from stackbisect.probes.base import Probe, Target, say_withheld
+from stackbisect.probes.commands import Script, ShellCommand, python_started_by
 from stackbisect.probes.kernel_load import CoverageUnlessLoaded, KernelLoad
 from stackbisect.probes.nccl_witness import (
     as_proved,
@@ -128,7 +130,8 @@ class TrialRunner:
 
     def forget(self, commit: str) -> None:
         """Drops a revision's build and compile caches, so that its next trial builds it again."""
-        self._builds.pop(commit, None)
+        if self._builds.pop(commit, None):
+            self._context.failed_builds.doubt(commit)
         self._pristine.pop(commit, None)
         if scope := self._scopes.pop(commit, None):
             remove_tree(scope.directory)
@@ -137,6 +140,7 @@ class TrialRunner:
         """Makes the revision's next trial run the build command, even if the build is cached."""
         self.forget(commit)
         self._distrusted.add(commit)
+        self._context.failed_builds.doubt(commit)
 
     def lay(self, overlays: tuple[Overlay, ...]) -> None:
         """Sets the files of the check that later trials run with."""
@@ -340,7 +344,8 @@ class TrialRunner:
         if isinstance(builder, InPlaceBuilder) and not builder.compiler.recipe.command:
             builder = replace(builder, spare=self._spare_checkout(commit))
         build, log = self._build_alone(builder, commit)
-        if tries > 1 and build.failure and build.failure.verdict is Verdict.BUILD_FAILED:
+        has_failed = build.failure and build.failure.verdict is Verdict.BUILD_FAILED
+        if tries > 1 and has_failed and build.compiled:
             self._context.progress.say(f"{self._label(commit)} did not build; trying once more")
             return self._build_anew(commit, tries - 1)
         self._distrusted.discard(commit)
@@ -495,9 +500,7 @@ class TrialRunner:
         checkout = self._checkout(commit, build) if probe.traits.needs_checkout else None
         scope, scratch = self._scope(commit), log.with_suffix("")
         variables = {**exposure.variables, **context.spec.suite.env}
-        if isinstance(probe, Training) and not (
-            context.spec.project.build or self._installs.collide
-        ):
+        if self._imports_the_sources(probe, scope):
             variables = scope.with_own_packages(variables)
         own = [self._home(commit, build, probe), *exposure.reads, scratch]
         return Target(
@@ -517,6 +520,16 @@ class TrialRunner:
             scope=scope,
         )
 
+    def _imports_the_sources(self, probe: Probe, scope: RevisionScope) -> bool:
+        """Returns whether the probe is Python, and nothing installs the revision for it."""
+        spec = self._context.spec
+        if spec.project.build or self._installs.collide:
+            return False
+        if isinstance(probe, ShellCommand):
+            is_python = bool(python_started_by(probe.command))
+            return is_python and scope.is_a_distribution and not spec.build_command
+        return isinstance(probe, Script | Training)
+
     def _checkout(self, commit: str, build: Build) -> Path:
         checkout, before, self._last_run = self._work / commit, self._last_run, commit
         if commit in self._pristine:
@@ -533,6 +546,7 @@ class TrialRunner:
             apply_changes(checkout, builder.compiler.recipe.fixups, self._context.spec.changes)
             # Python imports from the current directory first, and must find the built package.
             shutil.copytree(build.directory, checkout, dirs_exist_ok=True)
+            relocate_tests(build.directory, checkout)
             for (
                 overlay
             ) in self._context.spec.overlays:  # The built files hold the revision's own tests.

@@ -16,10 +16,17 @@ from . import catalogue
 from .adapters.table import ADAPTERS
 from .checks.users import users_check
 from .inventory import describe_stack
-from .launch.launchers import AGENT, EVERY_LAUNCHER, LAUNCHERS, for_srun, launcher_variables
+from .launch.launchers import (
+    AGENT,
+    EVERY_LAUNCHER,
+    LAUNCHERS,
+    NO_LAUNCHER,
+    for_srun,
+    launcher_variables,
+)
 from .masking import known, masked, masked_throughout
 from .outcome import FAILURES, INFRA, NOT_RUN, BrokenStackError, NotRunError, Outcome
-from .plan import Context
+from .plan import Context, LaunchConfig
 from .recorder.run import record
 from .run import as_outcome, run_checks, run_users_program
 from .settings import DEFAULT_RANKS, Settings, add_device_flag, add_flags, flag_type
@@ -142,7 +149,8 @@ def _program_document(args: argparse.Namespace, context: Context) -> dict[str, A
     try:
         if args.steps:
             return record(args.program, args.steps, args.alone, args.reference, context)
-        return run_users_program(args.program, context)
+        alone = LaunchConfig(NO_LAUNCHER, ranks=1) if args.alone else None
+        return run_users_program(args.program, context, alone)
     except (NotRunError, BrokenStackError) as error:
         return {"outcome": asdict(as_outcome(error)), "proof": {}}
 

@@ -7,6 +7,8 @@ It guesses from the repository's files how it is built and tested, and fills in 
 import json
 import os
 import re
+import shutil
+import sys
 import tomllib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -20,19 +22,33 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
+from stackbisect.builds.backend import Declared, ask_backend
 from stackbisect.config import versions
 from stackbisect.config.cell import Cell
 from stackbisect.config.matrix import load_matrix
-from stackbisect.config.project import load_project
+from stackbisect.config.project import Project, load_project
 from stackbisect.config.tables import cuda_table, system_table, torch_table
-from stackbisect.model.errors import UsageError
+from stackbisect.model.errors import StackbisectError, UsageError
+from stackbisect.model.progress import Progress
 from stackbisect.runtimes.host import HostRuntime
+from stackbisect.sources.contents import shipped_sources
 from stackbisect.sources.repository import Repository
+from stackbisect.sources.source import open_source
+from stackbisect.storage.cache.files import (
+    cache_directory,
+    content_key,
+    work_directory,
+    write_atomically,
+)
 from stackbisect.system.resources import shipped
 from stackbisect.system.text import decode
 
 _MAKEFILES = ("GNUmakefile", "makefile", "Makefile")
 _GCCS = ("11", "13")
+_ASKED_FOR = frozenset(["dependencies", "optional-dependencies", "requires-python"])
+_OF_PACKAGING = re.compile(r"setup\.(py|cfg)|pyproject\.toml|.*requirements.*\.(txt|in)")
+_EXTRA = re.compile(r'extra == "([^"]*)"')
+_FOR_TESTS = ("test", "tests", "testing", "dev")
 
 
 class BuildKind(Enum):
@@ -51,7 +67,8 @@ class Starter:
     """What the templates are filled in with.
 
     `build` is the user's own command. `fork_of` names the shipped project that the repository is a
-    fork of. The first value of each axis is the one to bisect in.
+    fork of. The first value of each axis is the one to bisect in. `imports` name the packages that
+    the project needs in order to run.
     """
 
     name: str
@@ -65,6 +82,7 @@ class Starter:
     torch: str | None = None
     gpu: Sequence[str] = ()
     fork_of: str | None = None
+    imports: Sequence[str] = ()
 
     @property
     def check_description(self) -> str:
@@ -84,7 +102,7 @@ def top_of_repository(directory: Path) -> Path:
     return Path(top)
 
 
-def plan_starter(top: Path, build: str | None, check: str | None) -> Starter:
+def plan_starter(top: Path, build: str | None, check: str | None, progress: Progress) -> Starter:
     """Guesses the build, check, packages and cells. `build` and `check` replace the guesses."""
     name = re.sub(r"[^A-Za-z0-9_.+-]+", "-", top.name).strip("_.+-") or "project"
     kind = BuildKind.COMMAND if build else _kind(top)
@@ -100,17 +118,25 @@ def plan_starter(top: Path, build: str | None, check: str | None) -> Starter:
             cuda=[default.cuda, "none"],
             gpu=[gpu.name for gpu in default.gpus],
         )
-    pyproject = _pyproject(top)
-    needs = _requirements(top, pyproject) if kind not in (BuildKind.MAKE, BuildKind.CMAKE) else []
+    declared = Declared() if kind in (BuildKind.MAKE, BuildKind.CMAKE) else _declared(top, progress)
+    needs = _of_extra(declared.requirements, "")
+    starter = replace(
+        starter, imports=sorted({canonicalize_name(it.name) for it in needs if _applies(it)})
+    )
+    if re.search(r"\b(py\.?test|unittest)\b", starter.check or ""):
+        needs += _for_tests(top, declared)
     if kind is BuildKind.PYTHON:
-        needs += _parsed(_listed(pyproject, "build-system", "requires") or ["setuptools"])
+        needs += _parsed(declared.for_building or ["setuptools"])
     names = {canonicalize_name(it.name) for it in needs}
     if "setuptools" in names and "wheel" not in names:  # setuptools before 70.1 needs it.
         needs.append(Requirement("wheel"))
     needs += _parsed(["pytest"] * bool(re.search(r"\bpytest\b", starter.check or "")))
-    torch, pythons = _torch_and_pythons(needs, _pythons(pyproject))
+    torch, pythons = _torch_and_pythons(needs, _pythons(declared.python))
     # pip installs neither a shipped project, which is built from source, nor torch as an axis.
-    left_out = {load_project(name).pypi for name in _forks()} | ({"torch"} if torch else set())
+    left_out = {load_project(name).pypi for name in shipped_sources()} | (
+        {"torch"} if torch else set()
+    )
+    left_out.add(_own_name(top))  # An extra may name another of the same package.
     pip = {str(it) for it in needs if canonicalize_name(it.name) not in left_out}
     starter = replace(starter, pip=sorted(pip), torch=torch, python=pythons[:1])
     if Repository(top).ask("ls-files", "*.cu"):
@@ -120,21 +146,23 @@ def plan_starter(top: Path, build: str | None, check: str | None) -> Starter:
     return replace(starter, gcc=_GCCS)
 
 
-def _forks() -> dict[str, list[str]]:
-    """Returns, for each shipped project that can be recognised, the paths that a fork has."""
-    return tomllib.loads(_text(shipped("matrices/starter/forks.toml")))
-
-
 def _fork_of(top: Path) -> str | None:
-    found = (name for name, paths in _forks().items() if all((top / it).exists() for it in paths))
-    return next(found, None)
+    sources = shipped_sources().items()
+    return next((name for name, paths in sources if all((top / it).exists() for it in paths)), None)
+
+
+def _is_python_package(top: Path) -> bool:
+    # Many projects have a pyproject.toml or a setup.cfg only for their tools' settings.
+    has_tables = {"project", "build-system"} & _pyproject(top).keys()
+    return (
+        (top / "setup.py").is_file() or bool(has_tables) or "[metadata]" in _text(top / "setup.cfg")
+    )
 
 
 def _kind(top: Path) -> BuildKind:
     if _fork_of(top):
         return BuildKind.FORK
-    # Many projects have a pyproject.toml only for their tools' settings.
-    if (top / "setup.py").is_file() or {"project", "build-system"} & _pyproject(top).keys():
+    if _is_python_package(top):
         return BuildKind.PYTHON
     if (top / "CMakeLists.txt").is_file():
         return BuildKind.CMAKE
@@ -148,6 +176,11 @@ def _check(top: Path, kind: BuildKind) -> str | None:
         rules = "\n".join(_text(top / name) for name in _MAKEFILES)
         target = re.search(r"^(check|test)\s*:(?!=)", rules, re.MULTILINE)
         return f"make {target[1]}" if target else None
+    if kind is BuildKind.CMAKE:
+        enables = re.search(
+            r"(?i)enable_testing|include\s*\(\s*CTest", _text(top / "CMakeLists.txt")
+        )
+        return "ctest --test-dir build --output-on-failure" if enables else None
     has_tests = Repository(top).ask("ls-files", "test_*.py", "*/test_*.py", "*_test.py")
     return "pytest" if has_tests and kind in (BuildKind.PYTHON, BuildKind.NOTHING) else None
 
@@ -169,9 +202,110 @@ def _listed(pyproject: dict[str, Any], table: str, key: str) -> list[str]:
     return [str(it) for it in value] if isinstance(value, list) else [str(value)]
 
 
-def _requirements(top: Path, pyproject: dict[str, Any]) -> list[Requirement]:
-    lines = (line.partition(" #")[0] for line in _text(top / "requirements.txt").splitlines())
-    return _parsed(_listed(pyproject, "project", "dependencies") or lines)
+def _table(pyproject: dict[str, Any], name: str) -> dict[str, Any]:
+    table = pyproject.get(name)
+    return table if isinstance(table, dict) else {}
+
+
+def _own_name(top: Path) -> str:
+    return canonicalize_name(str(_table(_pyproject(top), "project").get("name", "")))
+
+
+def _declared(top: Path, progress: Progress) -> Declared:
+    """Returns what the project needs: from pyproject.toml if that says it all, and else from its
+    build backend. Where neither names a package, requirements.txt is read.
+    """
+    pyproject = _pyproject(top)
+    project = _table(pyproject, "project")
+    extras = _table(project, "optional-dependencies")
+    declared = Declared(
+        [
+            *_listed(pyproject, "project", "dependencies"),
+            *(
+                _in_extra(it, extra)
+                for extra in extras
+                for it in _parsed(_listed(project, "optional-dependencies", extra))
+            ),
+        ],
+        _listed(pyproject, "build-system", "requires"),
+        ",".join(_listed(pyproject, "project", "requires-python")),
+    )
+    is_dynamic = _ASKED_FOR.intersection(_listed(pyproject, "project", "dynamic"))
+    if _is_python_package(top) and (is_dynamic or not project):
+        try:
+            with progress.activity("asking the build backend for the dependencies"):
+                declared = _from_backend(top, progress)
+        except StackbisectError as error:
+            progress.say(
+                f"warning: the build backend names no dependencies, so add them to {PROJECT_FILE}: "
+                f"{error.cause}"
+            )
+    if _of_extra(declared.requirements, ""):
+        return declared
+    return replace(
+        declared, requirements=[*declared.requirements, *_lines(top / "requirements.txt")]
+    )
+
+
+def _from_backend(top: Path, progress: Progress) -> Declared:
+    """Asks the backend in a copy of the working tree, since it writes where it runs."""
+    source = open_source(Project(name="project"), progress, str(top))
+    with work_directory() as work:
+        source.check_out(source.resolve(None), copy := work / top.name)
+        for name in Repository(top).records(
+            "ls-files", "--cached", "--others", "--exclude-standard"
+        ):
+            if _OF_PACKAGING.fullmatch(name) and (top / name).is_file():  # It may be uncommitted.
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                (copy / name).unlink(missing_ok=True)
+                shutil.copyfile(top / name, copy / name)
+        return ask_backend(
+            copy, shutil.which("python") or shutil.which("python3") or sys.executable
+        )
+
+
+def _in_extra(requirement: Requirement, extra: str) -> str:
+    plain, _, marker = str(requirement).partition(";")
+    return f"{plain}; {f'({marker}) and ' if marker else ''}extra == {json.dumps(extra)}"
+
+
+def _of_extra(requirements: Iterable[str], extra: str) -> list[Requirement]:
+    """Returns the requirements of an extra, or with "" those of none, with their other markers."""
+    found = []
+    for requirement in _parsed(requirements):
+        plain, _, marker = str(requirement).partition(";")
+        extras = [str(canonicalize_name(it)) for it in _EXTRA.findall(marker)]
+        if extra in (extras or [""]):
+            rest = _EXTRA.sub("", marker).strip().removesuffix(" and").removeprefix("and ")
+            found += _parsed([f"{plain}; {rest}" if rest else plain]) or _parsed([plain])
+    return found
+
+
+def _for_tests(top: Path, declared: Declared) -> list[Requirement]:
+    """Returns the packages of the extra, the dependency group or the file that is for tests."""
+    groups = _table(_pyproject(top), "dependency-groups")
+    for name in _FOR_TESTS:
+        listed = [it for it in _listed({"": groups}, "", name) if not it.startswith("{")]
+        files = (f"requirements-{name}", f"requirements_{name}", f"requirements/{name}")
+        listed += [
+            line for it in (*files, f"{name}-requirements") for line in _lines(top / f"{it}.txt")
+        ]
+        if found := [*_of_extra(declared.requirements, name), *_parsed(listed)]:
+            own = (it for it in found if canonicalize_name(it.name) == _own_name(top))
+            named = [canonicalize_name(extra) for it in own for extra in it.extras]
+            return [
+                *found,
+                *(it for extra in named for it in _of_extra(declared.requirements, extra)),
+            ]
+    return []
+
+
+def _applies(requirement: Requirement) -> bool:
+    return requirement.marker is None or requirement.marker.evaluate()
+
+
+def _lines(file: Path) -> list[str]:
+    return [line.partition(" #")[0] for line in _text(file).splitlines()]
 
 
 def _parsed(lines: Iterable[str]) -> list[Requirement]:
@@ -183,11 +317,11 @@ def _parsed(lines: Iterable[str]) -> list[Requirement]:
     return [requirement for requirement in found if not requirement.url]
 
 
-def _pythons(pyproject: dict[str, Any]) -> list[str]:
+def _pythons(required: str) -> list[str]:
     """Returns the Python versions that the project allows, the nearest to this machine's first."""
     known = allowed = list(system_table().python)
     with suppress(InvalidSpecifier):
-        wanted = SpecifierSet(",".join(_listed(pyproject, "project", "requires-python")))
+        wanted = SpecifierSet(required)
         allowed = [it for it in known if any(f"{it}.{patch}" in wanted for patch in (0, 99))]
     host = HostRuntime().cached(Cell("host"))
     minor = versions.parts(host.contents.versions.get("python", "3.11") if host else "3.11")[1]
@@ -220,14 +354,31 @@ def _cuda_of(torch: str | None) -> str | None:
 
 NOXFILE = "noxfile.py"
 _SECOND_NOXFILE = "stackbisect-noxfile.py"
-_MATRIX = "stackbisect-matrix.toml"
-_PROJECT = "stackbisect-project.toml"
+MATRIX_FILE = "stackbisect-matrix.toml"
+PROJECT_FILE = "stackbisect-project.toml"
 
 
 def write_starter(top: Path, starter: Starter) -> dict[str, bool]:
     """Writes the starter files that do not exist yet. Returns, by name, whether each is new."""
-    templates = {} if starter.fork_of else {_PROJECT: "project.toml.j2"}
-    templates |= {_MATRIX: "matrix.toml.j2", _noxfile(top): "noxfile.py.j2"}
+    return {
+        name: _create(top / name, text) for name, text in _render(starter, _noxfile(top)).items()
+    }
+
+
+def cached_starter(starter: Starter) -> Path:
+    """Returns a folder of the cache that has the starter files, for a run without `init`."""
+    texts = _render(starter, NOXFILE)
+    del texts[NOXFILE]
+    folder = cache_directory("starters") / content_key(texts)
+    folder.mkdir(exist_ok=True)
+    for name, text in texts.items():
+        write_atomically(folder / name, text)
+    return folder
+
+
+def _render(starter: Starter, noxfile: str) -> dict[str, str]:
+    templates = {} if starter.fork_of else {PROJECT_FILE: "project.toml.j2"}
+    templates |= {MATRIX_FILE: "matrix.toml.j2", noxfile: "noxfile.py.j2"}
     jinja = jinja2.Environment(
         loader=jinja2.FileSystemLoader(shipped("matrices/starter")),
         undefined=jinja2.StrictUndefined,
@@ -236,9 +387,8 @@ def write_starter(top: Path, starter: Starter) -> dict[str, bool]:
     )
     # JSON's strings and lists are TOML's and Python's too.
     jinja.filters["literal"] = lambda value: json.dumps(value, ensure_ascii=False)
-    values = {"starter": starter, "matrix_file": _MATRIX, "project_file": _PROJECT}
-    texts = {name: jinja.get_template(it).render(values) for name, it in templates.items()}
-    return {name: _create(top / name, text) for name, text in texts.items()}
+    values = {"starter": starter, "matrix_file": MATRIX_FILE, "project_file": PROJECT_FILE}
+    return {name: jinja.get_template(it).render(values) for name, it in templates.items()}
 
 
 def _noxfile(top: Path) -> str:
@@ -246,7 +396,9 @@ def _noxfile(top: Path) -> str:
     file = top / NOXFILE
     if not (file.exists() or file.is_symlink()):
         return NOXFILE
-    return NOXFILE if file.is_file() and _MATRIX.encode() in file.read_bytes() else _SECOND_NOXFILE
+    return (
+        NOXFILE if file.is_file() and MATRIX_FILE.encode() in file.read_bytes() else _SECOND_NOXFILE
+    )
 
 
 def _create(file: Path, text: str) -> bool:

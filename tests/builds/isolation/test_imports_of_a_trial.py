@@ -145,9 +145,15 @@ def test_a_program_of_the_users_tree_on_the_path_is_the_revisions(repo, site, mo
         assert trial("old") == "old"
 
 
+def test_the_checkout_wins_over_an_installed_copy_where_the_check_is_python(repo, site):
+    shutil.copytree(history(repo) / "toy", site / "toy")
+    with trying(repo, SHOW) as trial:
+        assert trial("old") == "old"
+
+
 def test_an_installed_copy_stops_the_run_even_if_the_check_hides_the_error(repo, site):
     shutil.copytree(history(repo) / "toy", site / "toy")
-    with trying(repo, f"{SHOW} || true") as trial:
+    with trying(repo, f"nice {SHOW} || true") as trial:
         assert trial("new") == "new"  # That copy is this very code.
         with pytest.raises(UsageError, match=r"imports toy from .*site-packages/toy/") as stopped:
             trial("old")

@@ -278,10 +278,11 @@ def test_a_wrong_template_is_refused_before_anything_is_built(adder, name, text,
     ("cell", "cause"), [("", "horovod needs torch"), ("torch = '2.6.0'", "no revision 'v7'")]
 )
 def test_errors_of_the_default_project_point_to_a_project_file(adder, cell, cause):
+    Repo(adder.directory / "repo").commit({"horovod/common/basics.py": "", "setup.py": ""})
     (matrix := adder.directory / "matrix.toml").write_text(f"[[include]]\npython = '3.11'\n{cell}")
     flags = ["v7", "--repo", adder.directory / "repo", "--run", "true", "--matrix", matrix]
     flags += ["--runtime", "host"]
     ran = in_process.stackbisect("matrix", *flags)
-    assert (ran.code, cause in ran.text, "give --project FILE" in ran.text) == (2, True, True)
+    assert (ran.code, cause in ran.text, "run `stackbisect init`" in ran.text) == (2, True, True)
     ran = in_process.stackbisect("matrix", *flags, "--project", "horovod")
-    assert (ran.code, cause in ran.text, "give --project FILE" in ran.text) == (2, True, False)
+    assert (ran.code, cause in ran.text, "run `stackbisect init`" in ran.text) == (2, True, False)

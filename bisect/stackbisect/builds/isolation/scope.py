@@ -279,6 +279,11 @@ class RevisionScope:
             else {**given}
         )
 
+    @property
+    def is_a_distribution(self) -> bool:
+        """Whether the revision declares a package that could be installed."""
+        return bool(self._layout.declared)
+
     def keeping_the_hook(self, argv: Sequence[str]) -> Sequence[str]:
         """Returns the command, changed so that a shell's `PYTHONPATH=` does not drop the hook."""
         if list(argv[:2]) != ["sh", "-c"] or not self._hook.exists():

@@ -195,7 +195,8 @@ def _users_check(probe: Probe, settings: Settings, timeout: float, directory: Pa
         return [*flags, "--program", *program, *probe.arguments]
     if isinstance(probe, UsersFunction):
         return [*settings.as_flags(), "--function", probe.name, *program, probe.function]
-    return [*replace(settings, timeout=timeout).as_flags(), "--program", *program]
+    flags = probe.flags if isinstance(probe, Script) else []
+    return [*replace(settings, timeout=timeout).as_flags(), *flags, "--program", *program]
 
 
 def _shipped(name: str, directory: Path) -> list[str]:
