@@ -348,6 +348,15 @@ def test_the_first_rank_to_go_wrong_is_named_or_nobody_is(compared, case, launch
     assert words in failure.summary
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("case", [it for it in FAILURES if it != "two exceptions"])
+def test_lines_that_run_together_never_blame_another_host(compared, case, seed):
+    chance, (ending, _, host, _) = random.Random(f"{case} {seed}"), FAILURES[case]
+    lines = log_of(BAD, ending, chance.choice([*LAUNCHERS])).splitlines()
+    failure = compared("".join(it + "\n" * (chance.random() > 0.15) for it in lines)).new.failure
+    assert not failure or failure.host in (None, host), failure.summary
+
+
 @pytest.mark.parametrize("torch", TORCHES)
 def test_the_watchdog_of_each_torch_is_read(compared, torch):
     ending = [*times_out(but(3), torch=torch), *times_out([3], name="BROADCAST", torch=torch)]
@@ -368,6 +377,13 @@ def test_a_traceback_without_a_rank_is_placed_by_the_launchers_prefix(
     ending = [*raises(3, OOM, marked=False), *times_out([0], torch="1.13")]
     failure = compared(log_of(BAD, ending, launcher)).new.failure
     assert (failure.ranks, failure.host, OOM in failure.summary) == (ranks, host, True)
+
+
+def test_a_traceback_without_a_rank_is_of_the_one_that_exited_unless_that_is_a_victim(compared):
+    error = raises(3, OOM, marked=False)
+    assert compared(log_of(BAD, [*error, *torchrun_reports(3, 1)])).new.failure.ranks == (3,)
+    ending = [*error, *loses([0], "node7"), *torchrun_reports(0, 1)]
+    assert compared(log_of(BAD, ending)).new.failure.ranks == ()
 
 
 def test_warnings_and_caught_errors_are_no_failure(compared):

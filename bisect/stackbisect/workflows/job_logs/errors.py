@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from itertools import pairwise
 
 from stackbisect.search.signature import is_echo
 from stackbisect.suite.hangs.watchdog import MARKS, STATUS, TIMED_OUT
@@ -62,6 +63,7 @@ _WORDS = (
 )
 _TIME = re.compile(r"(\d{4}-\d\d-\d\d)[T _](\d\d:\d\d:\d\d(?:[.,]\d+)?)")
 _RANK = re.compile(r".*\[rank(\d{1,7})\]:")
+_RANK_MARK = re.compile(r"\[rank\d+\]:")
 _WARNING = re.compile(rf"{HOST_AND_PID}:\d+ \[(\d{{1,2}})\] [^\[\]]{{0,300}}?NCCL WARN ")
 _NEXT_HEADER = re.compile(r"[\w-]+:\d+:\d+ \[\d+\] .*|\s*\[repeated \d+x across.*")
 _PEER = re.compile(r"(?:peer|[Cc]onnect to|connecting to) \[?([\w.:-]+?)(?:%\w+)?(?:<\d+>|\]:\d+)")
@@ -73,7 +75,8 @@ _OF_A_PEER = re.compile(
 )
 _OWN_FAULT = re.compile(
     r"Cuda failure(?!.*(?:already enabled|driver shutting down))|Failed to CUDA (?:calloc|malloc)"
-    r"|Call to ibv_(?:reg_\w*mr\w*|create_\w+|alloc_pd) failed|async fatal event|Got completion"
+    r"|Call to ibv_(?:reg_\w*mr\w*|create_\w+|alloc_pd) failed|async fatal event"
+    r"|Got completion.*(?:status=|with error )\S+ "
     r"|shared memory segment|failed to extend /dev/shm|posix_fallocate failed|Duplicate GPU"
     r"|Multiple Ranks are using|no socket interface found|Failed to initialize any NET"
     r"|Error: network \S+ not found|Too many open files"
@@ -141,10 +144,17 @@ def errors_in(text: bytes, start: int, end: int, earlier: bytes, file: int) -> I
     else:
         before = earlier[-_LOOKING_BACK:] * (start < _LOOKING_BACK)
         before += text[max(start - _LOOKING_BACK, 0) : start]
-        error = _of_launcher(line, before, file) or _of_rank(line, before, file)
-        errors = [error] if error else []
+        each = (_of_launcher(it, before, file) or _of_rank(it, before, file) for it in _parts(line))
+        errors = list(filter(None, each))
     time = _TIME.search(line, 0, 200)
     yield from (replace(it, time=f"{time[1]} {time[2]}") if time else it for it in errors)
+
+
+def _parts(line: str) -> list[str]:
+    """Returns the lines of the ranks that ran into each other in this one."""
+    marks = list(_RANK_MARK.finditer(line))
+    starts = [0, *(mark.start() for last, mark in pairwise(marks) if mark.start() > last.end() + 1)]
+    return [line[start:end] for start, end in pairwise([*starts, len(line)])]
 
 
 def _warnings(line: str, file: int) -> Iterator[Error]:
@@ -200,8 +210,9 @@ def _root_cause(found: re.Match[str], before: bytes, file: int) -> Error:
     tags = tags_of(found.string[: found.start()], file)
     lines = filter(_OF_THE_REPORT.search, before.decode(errors="replace").splitlines())
     own = [it for it in lines if tags_of(it, file)[: len(tags)] == tags]
-    cause = _ROOT_CAUSE.search("\n".join(own[-3:]))
-    if not cause:
+    report = "\n".join(own[-3:])
+    cause = _ROOT_CAUSE.search(report)
+    if not cause or len(_OF_THE_REPORT.findall(f"{report}\n{found.string}")) != 4:
         return Error(Kind.ENDED, found[0])
     return replace(_ending(int(found[1])), host=cause[1], rank=int(cause[2]), pid=int(found[2]))
 

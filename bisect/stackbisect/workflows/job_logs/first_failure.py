@@ -26,6 +26,7 @@ _PROVE_A_FAILURE = (Kind.UNCAUGHT, Kind.VICTIM, Kind.TIMED_OUT, Kind.STATUS, *_E
 _MAY_BE_HARMLESS = (Kind.RAISED, Kind.FAULT, Kind.PORT_DOWN, Kind.LOST_PEER)
 _LINES_TO_THE_END = 200  # An exception that is further from the job's end was caught.
 _IPV6 = re.compile(r"(?<![\w:])(?:[0-9a-f]{0,4}:){3,7}[0-9a-f.]+(?:%\w+)?")
+_GIST = re.compile(r"^(?:[^\s\[(]* ?){1,6}")  # What follows may be another rank's text.
 _HUNG_UP = re.compile(r"Connection (?:closed|reset)")
 _QUOTED, _WIDEST = 6, 300
 
@@ -121,7 +122,7 @@ def _by_own_error(job: Job, own: Sequence[Error]) -> FirstFailure | None:
         return _blame(job, _with_rank(job, each[0]), own)
     ranks = [it.rank for it in each if it.rank is not None]
     places = {it.host for it in each}
-    if len({key_of(it.text) for it in each}) == 1:
+    if len({_GIST.findall(key_of(it.text))[0] for it in each}) == 1:
         said = clipped(each[0].text, _WIDEST)
         if len(places) == 1 and each[0].host and len(job.processes.hosts) > 1:
             who = (
@@ -151,11 +152,11 @@ def _precedes(one: Error, other: Error) -> bool:
 
 def _with_rank(job: Job, error: Error) -> Error:
     """Gives a traceback that names no rank to the only one that the launcher says has failed."""
-    if error.rank is not None or error.process:
+    if error.rank is not None or error.pid or error.process:
         return error
     exits = [it for it in _exits(job.errors) if error.host in ("", it.host)]
-    has_rivals = any(it.kind is Kind.VICTIM and it.rank is None for it in job.errors)
-    if len(exits) != 1 or has_rivals:
+    victims = {it.rank for it in job.errors if it.kind in (Kind.VICTIM, Kind.TIMED_OUT)}
+    if len(exits) != 1 or not victims.isdisjoint({None, exits[0].rank}):
         return error
     return replace(error, rank=exits[0].rank, host=exits[0].host, process=exits[0].process)
 
@@ -246,7 +247,10 @@ def _by_lost_peer(job: Job, errors: Sequence[Error]) -> FirstFailure | None:
     complaining = {it.host for it in errors if it.kind in _VICTIMS}
     quiet = {peer for _, peer in pairs} - complaining
     common = set.intersection(*map(set, pairs))
-    suspects, quotes = sorted(quiet or common), _quotes(job, complaints)
+    suspects, quotes = (
+        sorted(quiet | common if len(common) == 1 else quiet or common),
+        _quotes(job, complaints),
+    )
     # A peer that does not answer may be sound, and the fault that of the one host that asks.
     is_sure = len(pairs) > 1 or any(_HUNG_UP.search(it.text) for it in complaints)
     if len(suspects) == 1 and suspects[0] in hosts and is_sure:

@@ -83,11 +83,11 @@ class _Reader:
     def read(self, block: Block, file: int) -> None:
         """Reads the errors and NCCL's lines in their order, which shows who outlived an error."""
         text = block.text.replace(b"\r", b"\n")
-        done, line = 0, block.line
+        done, counted, line = 0, 0, block.line
         for start, end in suspect_lines(text):
-            self.info.read(text[done:start], file, self._now)
-            line += block.text.count(b"\n", done, start)
-            done = start
+            self.info.read(text[done : end + 1], file, self._now)
+            line += block.text.count(b"\n", counted, start)
+            done, counted = end + 1, start
             for error in errors_in(text, start, end, self._earlier, file):
                 self._keep(error, file, line)
         self.info.read(text[done:], file, self._now)
