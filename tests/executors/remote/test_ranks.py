@@ -59,8 +59,9 @@ def test_a_hang_on_the_other_node_comes_with_its_stack(on_both, tmp_path):
     (script := tmp_path / "ranks.py").write_text(_SCRIPT)
     ran = on_both("probe", "--script", script, "--env=HANG=1", "--timeout=45")
     assert with_verdict(ran, "hang") == {"script"}
-    assert "rank 1" in checks_of(ran)["script"]["summary"]
-    assert str(script) in ran.text
+    parting = "rank 1 on b never reached all_reduce of float[1], collective 1 of the default group"
+    assert parting in checks_of(ran)["script"]["summary"]
+    assert "/ranks.py:6)" in ran.text
 
 
 @pytest.mark.e2e
