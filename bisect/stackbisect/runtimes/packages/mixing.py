@@ -220,7 +220,7 @@ class LockMixer:
         def solve(
             wanted: Sequence[str], exact: Sequence[CondaPackage], preferred: Sequence[CondaPackage]
         ) -> dict[str, CondaPackage]:
-            specs = [*wanted, *(f"{it.name}={it.version}={it.build}" for it in exact)]
+            specs = [*wanted, *(f"{it.name} =={it.version} {it.build}" for it in exact)]
             return {
                 it.name: it
                 for it in resolve_layer_constrained(specs, preferred, usable_glibc(), self._log)
