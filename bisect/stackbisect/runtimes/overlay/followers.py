@@ -48,23 +48,25 @@ def conflicts(
 
 @dataclass(frozen=True)
 class Followers:
-    """Solves for what follows `subject` in the user's Python.
+    """Solves for what follows `subject` in a Python that has the packages `theirs`.
 
     Followers are taken as they were `before` that time if they can be, and as in `preferred` if
-    those fit.
+    those fit. They meet the `constraints`.
     """
 
     python: UserPython
+    theirs: Packages
     indexes: Indexes
     subject: Installed
     log: Path
     before: datetime | None = None
     preferred: Sequence[str] = ()
+    constraints: Sequence[str] = ()
 
     def pins(self, companions: Collection[str]) -> dict[str, str]:
         """Returns the pins that move for the subject and these companions, by name. Raises
         UsageError if none fit."""
-        theirs = self.python.packages
+        theirs = self.theirs
         own = self.subject.needs(self.python.markers)
         if not companions and all(is_met(it, theirs) and not it.extras for it in own):
             return {}
@@ -92,7 +94,7 @@ class _Solver:
     ) -> None:
         self._wanted, self._companions, self._work = wanted, sorted(companions), work
         self._asked = [wanted.in_step(name) or name for name in self._companions]
-        self._theirs, markers = wanted.python.packages, wanted.python.markers
+        self._theirs, markers = wanted.theirs, wanted.python.markers
         (stubs := work / "installed").mkdir()
         self._stubs = {}
         for name, package in self._theirs.items():
@@ -151,7 +153,7 @@ class _Solver:
         asked, held, pinned = (self._work / name for name in ("asked", "held", "pinned.txt"))
         asked.write_text("\n".join([f"{subject} @ {self._subject.as_uri()}", *self._asked]))
         stay = (f"{name} @ {it.as_uri()}" for name, it in self._stubs.items() if name not in free)
-        held.write_text("\n".join([*stay, *pins]))
+        held.write_text("\n".join([*stay, *pins, *wanted.constraints]))
         loose = (name for name in self._stubs if name in free and name not in self._surely)
         staying = {name: self._theirs[name].pin for name in loose}
         # uv prefers what its output file has.

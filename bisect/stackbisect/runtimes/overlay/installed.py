@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import PathDistribution
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -29,7 +30,7 @@ _NAME_ONE = "Activate your environment, or give --python its Python, 3.7 or late
 @dataclass(frozen=True)
 class Installed:
     """A package in some directory. It is `local` if it came from a path or a URL, and so no index
-    is known to have other versions of it."""
+    is known to have other versions of it. `origin` is that URL, or where conda built it."""
 
     name: str
     version: str
@@ -37,6 +38,12 @@ class Installed:
     files: assemble.Distribution
     local: bool = False
     editable: Path | None = None
+    origin: str = ""
+    by_conda: bool = False
+
+    @property
+    def is_compiled(self) -> bool:
+        return any(it.endswith(".so") or ".so." in it for it in self.files.files())
 
     @property
     def pin(self) -> str:
@@ -90,7 +97,17 @@ def _read(files: assemble.Distribution) -> Installed | None:
     local = in_a_checkout or (bool(origin) and not by_conda)
     if not isinstance(version, str):
         return None
-    return Installed(files.name, version, (*requires,), files, local, editable)
+    return Installed(
+        files.name, version, (*requires,), files, local, editable, _url_of(origin), by_conda
+    )
+
+
+def _url_of(origin: Mapping[str, Any]) -> str:
+    """Returns the content of a direct_url.json as pip freeze writes it."""
+    url = str(origin.get("url", ""))
+    if vcs := origin.get("vcs_info"):
+        url = f"{vcs.get('vcs')}+{url}@{vcs.get('commit_id')}"
+    return f"{url}#subdirectory={origin['subdirectory']}" if origin.get("subdirectory") else url
 
 
 _File = tuple[str, int, int]

@@ -18,12 +18,14 @@ from stackbisect.storage.cache.entries import fill_once, is_complete
 from stackbisect.storage.cache.files import (
     cache_directory,
     content_key,
+    work_directory,
 )
 from stackbisect.suite.credentials import Secrecy, secrecy_of
 from stackbisect.system.session_variables import is_incidental
 
 OVERLAYS = "overlays"
 _NO_WHEEL = re.compile(r"no usable wheels|building from source is disabled", re.IGNORECASE)
+_URL_OF_A_SOURCE = re.compile(r" @ (?!\S+\.whl([?#]|$))")
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,13 @@ class Prefixes:
     A wheel serves any environment of that Python. A source archive is built in isolation, as pip
     does it, and again for other variables. If that fails, or leaves out the compiled modules that
     the user's version has, it is built with the user's packages, and serves only beside those.
+
+    With `hashes`, a download must have one of them.
     """
 
-    def __init__(self, python: UserPython, indexes: Indexes) -> None:
-        self._python, self._indexes = python, indexes
-        self._origin = [python.abi, indexes.identity]
+    def __init__(self, python: UserPython, indexes: Indexes, hashes: Sequence[str] = ()) -> None:
+        self._python, self._indexes, self._hashes = python, indexes, hashes
+        self._origin = [python.abi, indexes.identity, *hashes]
         self._variables = {
             name: value
             for name, value in os.environ.items()
@@ -56,11 +60,12 @@ class Prefixes:
         }
 
     def install(self, pin: str, beside: BuildEnvironment, log: Path) -> Path:
-        """Returns the pin's prefix. Raises UsageError if it cannot be installed."""
+        """Returns the prefix of `NAME==VERSION` or `NAME @ URL`. Raises UsageError if it cannot be
+        installed."""
         name = package_name(pin)
         wheel = self._entry(name, pin)
         built = self._built_entries(name, pin, beside)
-        if not any(map(is_complete, built)):
+        if not (any(map(is_complete, built)) or _URL_OF_A_SOURCE.search(pin)):
             try:
                 return fill_once(wheel, partial(self._install_wheel, pin, log))
             except UsageError as error:
@@ -105,8 +110,10 @@ class Prefixes:
         where = ["--python", python, "--prefix", str(prefix), *self._indexes.flags]
         env = {**self._indexes.variables, **NO_BYTECODE, "UV_COMPILE_BYTECODE": "0"}
         # `==1.0` would also take the build 1.0+cpu.
-        exact = pin.replace("==", "===")
-        installers.uv_pip(["install", "--no-deps", *where, *flags, "--", exact], log, env)
+        exact = pin if " @ " in pin else pin.replace("==", "===")
+        with work_directory() as work:  # A file can hold hashes, and keeps a URL out of `ps`.
+            (file := work / "wanted.txt").write_text(" --hash=".join([exact, *self._hashes]))
+            installers.uv_pip(["install", "--no-deps", *where, *flags, "-r", str(file)], log, env)
 
 
 def _has_compiled_modules(package: Installed) -> bool:

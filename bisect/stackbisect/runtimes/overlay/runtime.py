@@ -4,6 +4,7 @@ A lock lists every package that a trial sees. Those that differ from the user's 
 that it lacks are hidden. Its `base_digest` is the fingerprint of the user's environment.
 """
 
+import copy
 import json
 import os
 import shlex
@@ -14,6 +15,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 from stackbisect.config.cell import Cell
 from stackbisect.model.errors import ExitCode, InfraError, StackbisectError, UsageError
@@ -35,10 +37,16 @@ from stackbisect.runtimes.packages.catalog import Release, with_release
 from stackbisect.runtimes.packages.indexes import Indexes
 from stackbisect.runtimes.packages.lock import Lock, by_name, package_name
 from stackbisect.storage.cache.entries import fill_once, is_complete
-from stackbisect.storage.cache.files import cache_directory, content_key, write_atomically
+from stackbisect.storage.cache.files import (
+    cache_directory,
+    cache_root,
+    content_key,
+    write_atomically,
+)
 from stackbisect.system.process import Command, Completed, LineHandler
 
-_BUILD_TOOLS = ("setuptools==75.3.2", "wheel==0.45.1")  # For a Python that has none; from 3.8.
+SETUPTOOLS = "setuptools==75.3.2"  # For a Python that has none; from 3.8.
+_BUILD_TOOLS = (SETUPTOOLS, "wheel==0.45.1")
 # Only what torch's extensions run, through ninja, goes to the cache.
 _COMPILER = """\
 #!/bin/sh
@@ -69,6 +77,18 @@ class _Overlay(LocalEnvironment):
         return super().wrap_command(task, with_gpus)
 
 
+class Supply(Protocol):
+    """Has the packages of some pins, which are then not asked of the indexes."""
+
+    def has(self, pin: str) -> bool: ...
+
+    def prefix(self, pin: str, beside: BuildEnvironment, log: Path) -> Path:
+        """Returns where it is installed. Raises UsageError if it cannot be."""
+
+    def index_flags(self, pin: str) -> list[str]:
+        """Returns the flags, without credentials, with which pip finds that package."""
+
+
 class OverlayRuntime(HostRuntime):
     """Makes overlays on one Python.
 
@@ -76,8 +96,16 @@ class OverlayRuntime(HostRuntime):
     may have been edited, and nothing that is ahead of them on Python's path is imported for them.
     """
 
-    def __init__(self, python: UserPython, indexes: Indexes, subjects: Collection[str]) -> None:
-        self.python, self.subjects = python, frozenset(subjects)
+    def __init__(
+        self,
+        python: UserPython,
+        indexes: Indexes,
+        subjects: Collection[str],
+        supply: Supply | None = None,
+    ) -> None:
+        self.python, self.subjects, self._supply = python, frozenset(subjects), supply
+        self.theirs = python.packages
+        self._start: Lock | None = None
         self._code = python.code(self.subjects)
         self.fingerprint = self._code.fingerprint
         self._indexes, self._prefixes = indexes, Prefixes(python, indexes)
@@ -86,14 +114,24 @@ class OverlayRuntime(HostRuntime):
 
     @property
     def own_lock(self) -> Lock:
-        """The user's packages, as they are."""
-        return self._contents.lock
+        """The packages that a search starts from, which `theirs` describes: the user's as they
+        are, unless the runtime comes from `starting_at`."""
+        return self._start or self._contents.lock
+
+    def starting_at(self, lock: Lock, log: Path) -> "OverlayRuntime":
+        """Returns a runtime whose searches start from the packages of that lock."""
+        moved = copy.copy(self)
+        moved._start = replace(self._contents.lock, pip=lock.pip)
+        moved.theirs = self.packages(lock, log)
+        return moved
 
     def releases(self, name: str, ends: Collection[str] = ()) -> list[Release]:
         """Returns a package's releases. If one of the `ends` is the user's version and no index has
         that, it is among them, and is tested as it is installed."""
         theirs = self.python.packages.get(name)
         known = self._indexes.releases(name)
+        if supply := self._supply:
+            return _with_supplied(known, [it for it in ends if supply.has(f"{name}=={it}")])
         if theirs and theirs.version in ends and theirs.version not in [r.version for r in known]:
             self._only_here.add(theirs.pin)
             return with_release(known, Release(theirs.version, final=False))
@@ -111,23 +149,35 @@ class OverlayRuntime(HostRuntime):
         if pin in self._only_here:
             return own
         question = [self.fingerprint, self._indexes.identity, pin, str(before), preferred]
+        question += [own.pip] if self._start else []
         answer = cache_directory("locks") / f"over-{content_key(question)}.json"
         with suppress(OSError, ValueError):  # So that a resumed run gets the same environments.
             return _with_pins(own, json.loads(answer.read_bytes()))
         subject = self._package(self._install([pin], log)[0])
-        followers = Followers(self.python, self._indexes, subject, log, before, preferred)
+        followers = Followers(
+            self.python, self.theirs, self._indexes, subject, log, before, preferred
+        )
         pins = [pin, *self._follow(followers, pin, log)]
         write_atomically(answer, json.dumps(pins))
         return _with_pins(own, pins)
 
     def laid(self, lock: Lock) -> list[str]:
         """Returns the pins of the lock that do not come from the user's environment."""
-        own = self.own_lock.pip
+        own = self._contents.lock.pip
         return [
             pin
             for name, pin in lock.pins.items()
             if pin not in own or (name in self.subjects and pin not in self._only_here)
         ]
+
+    def to_reproduce(self, lock: Lock) -> dict[str, list[str]]:
+        """Returns what a reproducer installs, with pip's flags for each pin. Where the Python was
+        made in the cache, that includes its own packages, since the reader may not have it."""
+        pins = self.laid(lock)
+        if Path(self.python.prefix).is_relative_to(cache_root().resolve()):
+            own = (it for it in self.python.packages.values() if not (it.local or it.by_conda))
+            pins = sorted({*pins, *(it.pin for it in own if it.pin in lock.pip)})
+        return {pin: self._supply.index_flags(pin) if self._supply else [] for pin in pins}
 
     def packages(self, lock: Lock, log: Path) -> Packages:
         """Returns the packages that a trial sees under this lock."""
@@ -187,7 +237,7 @@ class OverlayRuntime(HostRuntime):
     def _follow(self, followers: Followers, pin: str, log: Path) -> list[str]:
         """Returns the pins that follow. A companion stays if no release of it fits, unless it has
         nightlies too: a day that lacks its one cannot be tested."""
-        theirs, own = self.python.packages, self.own_lock
+        theirs, own = self.theirs, self.own_lock
         companions, tried = set[str](), {name for name, it in theirs.items() if it.local}
         pins = followers.pins(companions)
         while True:
@@ -210,10 +260,13 @@ class OverlayRuntime(HostRuntime):
         return self._read[prefix]
 
     def _install(self, pins: Sequence[str], log: Path) -> list[Path]:
-        return [
-            self._prefixes.install(pin, self._build_environment(package_name(pin), pins, log), log)
-            for pin in pins
-        ]
+        def install(pin: str) -> Path:
+            beside = self._build_environment(package_name(pin), pins, log)
+            if self._supply and self._supply.has(pin):
+                return self._supply.prefix(pin, beside, log)
+            return self._prefixes.install(pin, beside, log)
+
+        return [*map(install, pins)]
 
     def _build_environment(self, name: str, pins: Sequence[str], log: Path) -> BuildEnvironment:
         """Returns where `name` is built if it needs the user's packages: those of them that `pins`
@@ -278,6 +331,17 @@ class OverlayRuntime(HostRuntime):
         given = filter(None, [variables.get("PYTHONPATH")])
         variables["PYTHONPATH"] = ":".join([str(root / "startup"), *given])
         return variables
+
+
+def _with_supplied(known: list[Release], ends: Collection[str]) -> list[Release]:
+    """Returns the releases with the `ends` that the indexes lack. If they lack both, theirs is
+    another package of that name."""
+    versions = {it.version.partition("+")[0] for it in known}
+    if ends and versions.isdisjoint(it.partition("+")[0] for it in ends):
+        return []
+    for end in sorted(set(ends) - {it.version for it in known}):
+        known = with_release(known, Release(end, final=False))
+    return known
 
 
 def _with_pins(lock: Lock, pins: Sequence[str]) -> Lock:

@@ -25,6 +25,7 @@ from stackbisect.system.resources import shipped
 BASE = "base image"
 NCCL_SOURCE = "nccl source"
 REST = "the rest of the image"
+REST_OF_ENVIRONMENT = "the rest of the environment"
 
 
 class Kind(StrEnum):
@@ -55,9 +56,14 @@ class Difference:
         plain = self.layer in ("", "python", self.name)
         return self.name if plain else f"{self.name} ({self.layer})"
 
+    @property
+    def is_the_rest(self) -> bool:
+        """Whether it stands for all that cannot be moved one by one."""
+        return self.name in (REST, REST_OF_ENVIRONMENT)
+
     def __str__(self) -> str:
-        if self.name == REST:
-            return REST
+        if self.is_the_rest:
+            return self.name
         start = f"{self.title}=" if self.kind is Kind.VARIABLE else f"{self.title} "
         if self.old is None:
             return f"{start}{self.new} added"
