@@ -14,6 +14,7 @@ from stackbisect.model.errors import UsageError, suggest
 from stackbisect.runner.context import RunContext
 from stackbisect.runner.stack import cell_with_packages, check_lock
 from stackbisect.runtimes.base import Runtime
+from stackbisect.runtimes.host import HostRuntime
 from stackbisect.runtimes.overlay.mixing import OverlayMixer
 from stackbisect.runtimes.overlay.runtime import OverlayRuntime
 from stackbisect.runtimes.packages.catalog import Release, pypi_releases
@@ -186,7 +187,7 @@ def plan_axis(
 
 
 def _lock_of(context: RunContext, runtime: Runtime, cell: Cell, name: str, log: Path) -> Lock:
-    if runtime.name == "host":
+    if type(runtime) is HostRuntime:
         raise UsageError(
             f"The host runtime cannot change the {name} of a cell.", "Leave out --runtime."
         )
@@ -198,7 +199,7 @@ def _releases_over(
     runtime: OverlayRuntime, name: str, ends: Sequence[str]
 ) -> tuple[list[Release], str]:
     """Returns the releases that can be laid over the user's Python, and the build that it has."""
-    theirs = runtime.python.packages
+    theirs = runtime.theirs
     own = theirs[name].version if name in theirs else ""
     # Their own nightly may have expired, and is then an end all the same.
     typed = filter(None, map(TypedNightly.of, ends))
