@@ -2,21 +2,32 @@
 
 import argparse
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from stackbisect.cli import answer, options, run_spec, search_flags
+from stackbisect.cli import answer, options, own_python, run_spec, search_flags
 from stackbisect.cli.answer import conclude, conclude_logs, print_sides
 from stackbisect.cli.terminal import Terminal
 from stackbisect.config.cell import Cell
 from stackbisect.config.cell_id import ids_meant
 from stackbisect.config.project import Project
 from stackbisect.journal.directory import check_usable, read_locks
+from stackbisect.journal.events.bisection import BARE_PROJECT
 from stackbisect.journal.events.environment import SidesListed
 from stackbisect.model.errors import ExitCode, UsageError, suggest
+from stackbisect.probes.base import Probe
+from stackbisect.runner.context import RunContext
+from stackbisect.runtimes.host import host_cell
+from stackbisect.workflows.bisect.trials import Patterns
 from stackbisect.workflows.environment.compare import CompareRequest, compare
 from stackbisect.workflows.environment.experiment import Method
+from stackbisect.workflows.environment.listings import (
+    TwoListings,
+    compared_listings,
+    may_be_a_listing,
+)
 from stackbisect.workflows.environment.sides import (
     Sides,
     record_listing,
@@ -29,6 +40,13 @@ from stackbisect.workflows.job_logs.run import compare_logs
 from stackbisect.workflows.job_logs.stream import is_job_log
 
 _IMAGE_PREFIX = "docker://"
+_SIDES = (
+    "a freeze, lock or conda file, collect_env's output, a venv or conda prefix; an image as "
+    "NAME:TAG; a cell's ID; a job's log; or a probe result"
+)
+_PYTHON = (
+    "for files of packages: a Python or environment to lay them over, or a version such as 3.10"
+)
 
 
 @dataclass(frozen=True)
@@ -44,10 +62,11 @@ class _Kind:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("a", metavar="A", help="a cell's ID, an image as NAME:TAG, or the path of a probe result")
+    add("a", metavar="A", help=_SIDES)
     add("others", metavar="B", nargs="+", help="another of the same kind")
     add("--list", action="store_true", help="list the differences, and run nothing")
     add("--at", metavar="REVISION", help=f"{search_flags.AT_HELP}, as is the default for images")
+    add("--python", metavar="PATH", help=_PYTHON)
     add("--rebuild", action="store_true", help="share no build between environments")
     search_flags.add_check_flags(parser, "a probe that tells the two apart")
     search_flags.add_search_flags(parser)
@@ -59,15 +78,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     names = [args.a, *args.others]
-    kind = _kind(args, args.a)
-    for name in args.others:
-        if (other := _kind(args, name)) != kind:
+    kind, *others = _kinds(args, names)
+    for name, other in zip(args.others, others, strict=True):
+        if other != kind:
             raise UsageError(
                 f"{args.a} is {kind.noun}, and {name} is {other.noun}.",
                 "Name two of a kind. `stackbisect probe` saves a result of any stack.",
             )
     if args.others[1:] and not kind.many:
         raise UsageError(f"{len(names)} sides were given, and each is {kind.noun}.", "Name two.")
+    if args.python is not None and kind != _LISTING:
+        raise UsageError(f"{args.a} is {kind.noun}, which takes no --python.", "Leave it out.")
     _check_out(args, [] if kind in (_CELL, _IMAGE) else names)
     if not kind.runnable and _has_check(args):
         raise UsageError(
@@ -108,17 +129,63 @@ def _images(args: argparse.Namespace, names: Sequence[str], terminal: Terminal) 
     return _narrow(args, sides, terminal, in_cells=False)
 
 
+def _listings(args: argparse.Namespace, names: Sequence[str], terminal: Terminal) -> ExitCode:
+    if flag := own_python.flag_for_a_cell(args):
+        cause = f"{flag} is for cells, and listed packages are laid over a Python of this machine."
+        raise UsageError(cause, "Leave it out.")
+    listings = TwoListings(names, args.python, args.out if vars(args).get("resumes") else None)
+    if args.list or not _has_check(args):
+        return _list(args, listings.listed, terminal)
+    if args.script and not listings.may_have_torch:
+        _as_plain_script(args)
+    is_theirs = args.run and not args.project
+    named = Project(name=BARE_PROJECT, repository=".") if is_theirs else run_spec.project_from(args)
+    project = own_python.project_from(args, named)
+    args.at = args.at or ("HEAD" if is_theirs and project is named else None)
+    probes, patterns = search_flags.probes_from(args, project), search_flags.patterns_from(args)
+    run_spec.require_something_to_check(probes, project)
+    context = run_spec.context_from(args, terminal, project)
+    if context.spec.resumes and (changed := listings.why_not_resume(args.out)):
+        context = own_python.not_resuming(args, context, changed)
+    sides = listings.sides(host_cell(context.host, bool(context.spec.gpus)), terminal)
+    return _compare(args, context, sides, probes, patterns, terminal)
+
+
+def _as_plain_script(args: argparse.Namespace) -> None:
+    """Has Python itself run the script, since every launcher of ranks needs torch."""
+    if args.script.is_file() and not (args.ranks or args.project or args.repo or args.at):
+        file = args.script.resolve()
+        named = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
+        args.script, args.run, args.at = None, shlex.join(["python", str(named)]), ABSENT
+
+
 _CELL = _Kind("a cell", _cells, runnable=True)
 _IMAGE = _Kind("an image", _images, runnable=True)
 _LOG = _Kind("a job's log", _logs)
+_LISTING = _Kind("a listing or an environment", _listings, runnable=True)
 _RESULT = _Kind("a saved result", _results)
-_PATHS: Sequence[tuple[Callable[[Path], bool], _Kind]] = ((is_job_log, _LOG),)
+_PATHS: Sequence[tuple[Callable[[Path], bool], _Kind]] = (
+    (is_job_log, _LOG),
+    (may_be_a_listing, _LISTING),
+)
 """The kinds of path, each after its test. The first that holds counts, and else `_RESULT`."""
+
+
+def _kinds(args: argparse.Namespace, names: Sequence[str]) -> list[_Kind]:
+    """Returns each side's kind. To look into a pipe would use it up, so the rest of the command
+    must show that one is a listing."""
+    kinds = [_kind(args, name) for name in names]
+    if _LISTING not in kinds and not (args.list or _has_check(args)):
+        return kinds
+    pipes = (os.path.exists(it) and Path(it).is_fifo() for it in names)  # noqa: PTH110
+    return [_LISTING if is_pipe else it for it, is_pipe in zip(kinds, pipes, strict=True)]
 
 
 def _kind(args: argparse.Namespace, name: str) -> _Kind:
     if name.startswith(_IMAGE_PREFIX):
         return _IMAGE
+    if vars(args).get("resumes") and compared_listings(args.out):  # The files may be gone.
+        return _LISTING
     matrix = run_spec.matrix_from(args)
     ids = [*(cell.id for cell in matrix.cells), *(dropped.id for dropped in matrix.dropped)]
     # os.path answers False where Path raises, as for a name that is too long.
@@ -158,7 +225,19 @@ def _narrow(
     sides = two_sides(project)
     if args.list:
         return _list(args, sides.listing, terminal)
-    context = replace(run_spec.context_from(args, terminal, project), runtimes=(sides.runtime,))
+    context = run_spec.context_from(args, terminal, project)
+    return _compare(args, context, sides, probes, patterns, terminal)
+
+
+def _compare(
+    args: argparse.Namespace,
+    context: RunContext,
+    sides: Sides,
+    probes: Sequence[Probe],
+    patterns: Patterns,
+    terminal: Terminal,
+) -> ExitCode:
+    context = replace(context, runtimes=(sides.runtime,))
     method = Method(search_flags.options_from(args), patterns, args.rebuild)
     then = None if args.no_explain else answer.follow_up_release(args, terminal)
     request = CompareRequest(sides, context.source.resolve(args.at), probes, method, args.out, then)

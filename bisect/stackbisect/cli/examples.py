@@ -26,6 +26,8 @@ EXAMPLES: dict[str, dict[str, str]] = {
         "which of that turned it red": "reports/monday reports/tuesday",
     },
     "stackbisect compare": {
+        "what differs between two lock files": "old/uv.lock uv.lock",
+        "the package and release that broke a script": "good.txt bad.txt --script repro.py",
         "two results of `stackbisect probe`": "good-host.json bad-host.json",
         "two cells": "'cuda12.1*' 'cuda12.4*' --matrix ours.toml",
         "two images, with your script": "registry/train:42 registry/train:43 --script repro.py",

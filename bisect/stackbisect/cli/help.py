@@ -16,7 +16,7 @@ COMMON_FLAGS = {
     "stackbisect bisect": f"{_CHECKS} --build --metric --bad --axis --repo --ranks --out",
     "stackbisect explain": f"{_CHECKS} --build --probe --repo --source --ranks --out",
     "stackbisect triage": "--list --cell --probe --no-explain --out",
-    "stackbisect compare": f"{_CHECKS} --metric --list --matrix --ranks --out",
+    "stackbisect compare": f"{_CHECKS} --metric --list --python --ranks --out",
     "stackbisect matrix": "--matrix --cell --list --probe --run --device --repo --shard --out",
     "stackbisect qualify": f"--baseline --matrix --probe {_CHECKS} --build --repo --out",
     "stackbisect probe": "--python --probe --script --list --export --ranks --ssh --nodes --out",

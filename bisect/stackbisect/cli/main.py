@@ -25,7 +25,7 @@ COMMANDS = {
     "bisect": "find the commit that brought a failure, a slowdown or a fix",
     "explain": "find the lines of a commit that cause a failure",
     "triage": "find out why a run that was green has turned red",
-    "compare": "list what differs between two cells, images or hosts, and what of it matters",
+    "compare": "list what differs between two environments, and find what of it matters",
     "matrix": "build one revision in each cell of a matrix, and run the probes",
     "qualify": "say whether a release is a go, against a baseline over a matrix",
     "probe": "run the probes on a stack that is already installed",

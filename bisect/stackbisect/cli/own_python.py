@@ -8,6 +8,7 @@ from stackbisect.cli import run_spec
 from stackbisect.cli.terminal import Terminal
 from stackbisect.config.project import Project
 from stackbisect.journal.directory import holds_run, saved_run
+from stackbisect.journal.events.bisection import BARE_PROJECT
 from stackbisect.journal.events.environment import AxisPlanned
 from stackbisect.journal.events.trials import EnvironmentReady
 from stackbisect.model.errors import UsageError
@@ -60,8 +61,8 @@ def project_from(args: argparse.Namespace, named: Project) -> Project:
             *used_in(Path.cwd(), Commands((args.run,), None)),
             *(args.with_files or ()),
         ]
-    nothing = without_build(named, keep_packages=False)
-    return nothing.model_copy(update={"name": python_package(args.axis)})
+    nothing, axis = without_build(named, keep_packages=False), vars(args).get("axis")
+    return nothing.model_copy(update={"name": python_package(axis) if axis else BARE_PROJECT})
 
 
 def context_from(args: argparse.Namespace, terminal: Terminal, project: Project) -> RunContext:
@@ -74,28 +75,35 @@ def context_from(args: argparse.Namespace, terminal: Terminal, project: Project)
     context = replace(run_spec.context_from(args, terminal, project), runtimes=(runtime,))
     if context.spec.resumes and not _ran_on(runtime, args.out):
         changed = f"the packages of {python.executable} have changed since it started"
-        if vars(args).get("resumes"):
-            raise UsageError(
-                f"{args.out} cannot be resumed: {changed}.", "Start its command again."
-            )
-        terminal.say(f"starting afresh, not resuming the run in {args.out}: {changed}")
-        context = replace(context, spec=replace(context.spec, resumes=None))
+        context = not_resuming(args, context, changed)
     has = f"{name} {theirs.version}" if theirs else f"no {name}"
     terminal.say(f"python: {python.executable}, which has {has} and is left as it is")
     return context
 
 
+def not_resuming(args: argparse.Namespace, context: RunContext, why: str) -> RunContext:
+    """Returns the context of a run that starts afresh. `resume` itself is refused."""
+    if vars(args).get("resumes"):
+        raise UsageError(f"{args.out} cannot be resumed: {why}.", "Start its command again.")
+    context.progress.say(f"starting afresh, not resuming the run in {args.out}: {why}")
+    return replace(context, spec=replace(context.spec, resumes=None))
+
+
 def _why_not(args: argparse.Namespace) -> str | None:
-    """Returns the flag that calls for a cell, if there is one."""
+    """Returns what calls for a cell, if anything does."""
     if args.axis is None:
         return "a search of commits"
     if python_package(args.axis) is None:
         return f"--axis {args.axis}, which is no Python package"
+    return flag_for_a_cell(args)
+
+
+def flag_for_a_cell(args: argparse.Namespace) -> str | None:
     if args.runtime not in (None, HostRuntime.name):
         return f"--runtime {args.runtime}"
     # A --build may install, and would write through an overlay's links.
     flags = ("matrix", "cell", "lock", "base_image", "templates", "build")
-    return next((f"--{it.replace('_', '-')}" for it in flags if vars(args)[it]), None)
+    return next((f"--{it.replace('_', '-')}" for it in flags if vars(args).get(it)), None)
 
 
 def _builds_a_project(args: argparse.Namespace) -> bool:

@@ -66,6 +66,7 @@ def check_apart(out: Path, runs: list[Path]) -> None:
             raise UsageError(f"{out} is inside {run}, which is to be read.", "Give another --out.")
 
 
+SIDES = "sides"  # The folder in which a comparison keeps the files that it compares.
 _JOURNAL = "journal.jsonl"
 _FIRST_WORDS = b'{"event": "run-started"'
 _LOCK = "lock.json"
@@ -75,6 +76,7 @@ _OWN_FILES = (
     *(_LOCK, _ATTEMPTS, "result.json", "index.html", "junit.xml", "summary.md", "logs"),
     *("fix.patch", "reproducer", "commits", "releases", "bisections", "shards", "check"),
     INSIDE,
+    SIDES,
     _JOURNAL,  # Moved last: it is what marks the directory as a run's.
 )
 

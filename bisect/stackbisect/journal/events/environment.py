@@ -106,7 +106,8 @@ class Blame(StrEnum):
 @dataclass(frozen=True)
 class SidesListed:
     """What differs between two sides, likeliest cause first. `facts` are rows for the report.
-    `verdicts` and `timings` have a check's on each side, where they differ.
+    `verdicts` and `timings` have a check's on each side, where they differ. No trial had the
+    differences that are `unvaried`, and `notes` say what else the answer does not cover.
     """
 
     old: str
@@ -115,6 +116,8 @@ class SidesListed:
     facts: tuple[tuple[str, str], ...] = ()
     verdicts: tuple[tuple[str, str, str], ...] = ()
     timings: tuple[tuple[str, str, str], ...] = ()
+    unvaried: tuple[Difference, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from stackbisect.journal.directory import RunDirectory
+from stackbisect.journal.directory import SIDES, RunDirectory
 from stackbisect.journal.events.environment import DiagnosisConcluded, SidesListed
 from stackbisect.model.observation import Verdict
+from stackbisect.model.progress import Progress
 from stackbisect.probes.base import Probe
 from stackbisect.runner.context import RunContext
 from stackbisect.runner.recording import recorded_run
-from stackbisect.runtimes.packages.differences import REST, Kind, likeliest_first
+from stackbisect.runtimes.packages.differences import Kind, likeliest_first
 from stackbisect.runtimes.packages.mixing import LockMixer
+from stackbisect.runtimes.rebuilt.mixing import SideMixer
+from stackbisect.runtimes.rebuilt.runtime import RebuiltRuntime
 from stackbisect.search.model import Conclusion, Outcome
 from stackbisect.workflows.bisect.ends import Ends, check_ends
 from stackbisect.workflows.bisect.result import when_nothing_fails
@@ -54,16 +57,54 @@ def compare(
     """Runs the comparison. `show` gets the list of differences before anything is installed."""
     with recorded_run("compare", context, request.out, build_diagnosis_report) as run:
         fixed = describe_fixed(context, request.commit)
-        run.journal.append(listing := replace(request.sides.listing, facts=(("Fixed", fixed),)))
+        sides = request.sides
+        listing = replace(sides.listing, facts=(*sides.listing.facts, ("Fixed", fixed)))
+        if sides.keep:
+            sides.keep(run.path)
+        run.journal.append(listing)
         show(listing)
-        run.journal.append(_answer(context, run, request, listing))
+        if isinstance(sides.runtime, RebuiltRuntime):
+            listing = _as_rebuilt(listing, sides.runtime, run, context.progress)
+            request = replace(request, sides=replace(sides, listing=listing))
+        run.journal.append(_with_caveats(_answer(context, run, request, listing), listing))
     return read_diagnosis(run)
+
+
+def _as_rebuilt(
+    listing: SidesListed, runtime: RebuiltRuntime, run: RunDirectory, progress: Progress
+) -> SidesListed:
+    """Makes the two sides, and returns what differs between them then, and what no trial varies."""
+    warnings = runtime.rebuild(run.path / SIDES, log := run.new_log("install"))
+    units = runtime.mixer(False, log).units
+    unvaried = [it.difference for it in likeliest_first(runtime.unvaried(units))]
+    named = {it.name for it in units}
+    others = (it.difference for it in listing.suspects if it.difference.name not in named)
+    suspects = likeliest_first([*(it for it in units if not it.is_the_rest), *others])
+    for note in warnings:
+        progress.say(f"warning: {note}")
+    notes = (*listing.notes, *warnings)
+    rebuilt = replace(listing, suspects=(*suspects,), unvaried=(*unvaried,), notes=notes)
+    run.journal.append(rebuilt)
+    return rebuilt
+
+
+def _with_caveats(answer: DiagnosisConcluded, listing: SidesListed) -> DiagnosisConcluded:
+    """Adds what the trials did not cover. Where they found nothing, the cause may lie there."""
+    sentences = [answer.reason]
+    if listing.unvaried:
+        sentences.append(f"These could not be varied here: {listed(listing.unvaried)}.")
+        if answer.outcome not in (Outcome.FOUND, Outcome.RANGE):
+            sentences.append("The cause may be among them.")
+    return replace(answer, reason=" ".join([*sentences, *listing.notes]))
 
 
 def _answer(
     context: RunContext, run: RunDirectory, request: CompareRequest, listing: SidesListed
 ) -> DiagnosisConcluded:
     mixer = request.sides.mixer(False, run.new_log("resolve"))
+    if not mixer.units and listing.suspects:
+        reason = "The two would be the same environment here, so no check was run."
+        return DiagnosisConcluded(Outcome.INCONCLUSIVE, "No difference can be varied", reason)
     if not mixer.units:
         reason = "The two are the same environment, so no check was run."
         return DiagnosisConcluded(Outcome.INCONCLUSIVE, "Nothing differs", reason)
@@ -143,10 +184,10 @@ def _narrow(
     movable = {(it.kind, it.name) for it in mixer.units}
     suspects = (it.difference for it in listing.suspects)
     rest = [it for it in suspects if (it.kind, it.name) not in movable]
-    if rest and any(it.name == REST for it in narrowed.needed):
+    if rest and any(it.is_the_rest for it in narrowed.needed):
         way = f"from {listing.old} to {listing.new}"
         reason += f" The likeliest of that, {way}, and untried: {listed(rest)}."
-    if request.after_releases and narrowed.minimal and isinstance(mixer, LockMixer):
+    if request.after_releases and narrowed.minimal and isinstance(mixer, LockMixer | SideMixer):
         searches = Searches(experiment, ends.probe, request.after_releases)
         searches.releases(mixer, narrowed.needed, request.commit)
         reason = " ".join([reason, *searches.obstacles])

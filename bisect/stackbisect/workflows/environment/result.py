@@ -421,6 +421,7 @@ def _diagnosis_document(run: Diagnosis) -> Document:
         "dragged": [*map(asdict, narrowed.dragged)] if narrowed else [],
         "minimal": narrowed and narrowed.minimal,
         "differences": [{**asdict(it.difference), "why": it.why} for it in run.sides.suspects],
+        "unvaried": [*map(asdict, run.sides.unvaried)],
         "verdicts": _differing(run.sides.verdicts),
         "timings": _differing(run.sides.timings),
         "corners": [*map(asdict, run.corners)],

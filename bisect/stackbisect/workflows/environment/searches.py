@@ -16,15 +16,13 @@ from stackbisect.runtimes.packages.differences import (
     Kind,
 )
 from stackbisect.runtimes.packages.lock import CONDA_CPU
-from stackbisect.runtimes.packages.mixing import LockMixer
+from stackbisect.runtimes.rebuilt.runtime import RebuiltRuntime
 from stackbisect.sources.repository import read_history
 from stackbisect.workflows.bisect.result import Bisection
 from stackbisect.workflows.bisect.run import Finding, Request, bisect
 from stackbisect.workflows.environment.axis import AxisRequest, ReleaseFinding, bisect_axis
 from stackbisect.workflows.environment.axis_plan import plan_axis
-from stackbisect.workflows.environment.experiment import (
-    Experiment,
-)
+from stackbisect.workflows.environment.experiment import Experiment, Mixer
 
 
 class Searches:
@@ -65,7 +63,7 @@ class Searches:
             found, [Blamed(found.label(it.commit), it.confidence, it.commit) for it in culprits]
         )
 
-    def releases(self, mixer: LockMixer, needed: Sequence[Difference], commit: str) -> None:
+    def releases(self, mixer: Mixer, needed: Sequence[Difference], commit: str) -> None:
         """Bisects the releases of each needed package, with the other needed differences in
         place."""
         for moved in needed:
@@ -82,9 +80,17 @@ class Searches:
     def _releases(
         self, spec: EnvironmentSpec, name: str, moved: Difference, commit: str, red: EnvironmentSpec
     ) -> None:
-        context = self._in(spec)
-        axis = plan_axis(context, spec.cell, name, *_ends(moved), either_way=True)
-        axis = replace(axis, spare=red.lock.pip if red.lock else ())
+        context, ends = self._in(spec), _ends(moved)
+        if isinstance(runtime := context.runtimes[0], RebuiltRuntime) and spec.lock:
+            searching = runtime.for_releases(moved, spec.lock, self._run.new_log("resolve"))
+            context, ends = (
+                replace(context, runtimes=(searching,)),
+                (moved.old or "", moved.new or ""),
+            )
+        axis = plan_axis(context, spec.cell, name, *ends, either_way=True)
+        axis = replace(
+            axis, spare=tuple(it for it in (red.lock.pip if red.lock else ()) if " " not in it)
+        )
         context.progress.say(f"\nsearching the releases of {moved.name}")
         out = self._run.path / "releases" / moved.name
         method, runner = self._experiment.method, self._experiment.runner

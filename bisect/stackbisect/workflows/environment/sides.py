@@ -121,12 +121,13 @@ _SECTIONS = {
 @dataclass(frozen=True)
 class Sides:
     """Two environments that can be run. `mixer` goes from A to B, or back if its first argument is
-    true; the second is a log.
+    true; the second is a log. `keep` stores what they were read from in a run directory.
     """
 
     listing: SidesListed
     runtime: Runtime
     mixer: Callable[[bool, Path], Mixer]
+    keep: Callable[[Path], None] | None = None
 
 
 def two_cells(
@@ -225,7 +226,7 @@ def _in_short(listing: SidesListed) -> tuple[str, str]:
             f"{count(len(listing.suspects), 'difference')}; the likeliest is {likeliest}"
         )
         reason = "The stacks' differences were listed, not tested, so their order is a guess."
-    return "; ".join(clauses) or "Nothing differs", reason
+    return "; ".join(clauses) or "Nothing differs", " ".join([reason, *listing.notes])
 
 
 def _listing(old: str, new: str, found: Iterable[Difference]) -> SidesListed:

@@ -183,6 +183,10 @@ def read_saved(path: Path) -> str:
     return decode(content)
 
 
+def claims_to_be_a_result(text: str) -> bool:
+    return bool(_JSON_OBJECT.match(text)) or RESULT_MARK in text
+
+
 def parse_probe_result(path: Path, text: str) -> ProbeResult | None:
     """Reads a result, or returns None if the text does not claim to be one.
 

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from stackbisect.builds.isolation.scope import layout_at
@@ -23,6 +23,7 @@ from stackbisect.runtimes.docker.templates import Templates
 from stackbisect.runtimes.host import HostRuntime
 from stackbisect.runtimes.overlay import assemble, startup
 from stackbisect.runtimes.overlay.runtime import OverlayRuntime
+from stackbisect.runtimes.rebuilt.runtime import RebuiltRuntime
 from stackbisect.search import quantities
 from stackbisect.search.model import NOT_FINITE
 from stackbisect.storage.cache.files import remove_tree
@@ -39,8 +40,9 @@ from stackbisect.workflows.reproducer.sources import Packed, Sources
 class SideEnvironment:
     """Where a side runs: in the Dockerfile of `directory`, or else on the reader's machine.
 
-    Environments with the same `key` are the same. With `laid` pins, the side runs in an overlay on
-    the reader's Python, which is `python` if they have that. `hiding` are flags of assemble.py.
+    Environments with the same `key` are the same. With `laid` pins, each with pip's flags for it,
+    the side runs in an overlay on the reader's Python, which is `python` if they have that.
+    `hiding` are flags of assemble.py.
     """
 
     key: str
@@ -48,7 +50,7 @@ class SideEnvironment:
     directory: str | None = None
     base: str | None = None
     python: str | None = None
-    laid: tuple[str, ...] = ()
+    laid: Mapping[str, Sequence[str]] = field(default_factory=dict)
     hiding: tuple[str, ...] = ()
 
 
@@ -72,6 +74,9 @@ def write_environments(
 
 def _host(context: RunContext, side: Side, folder: Path, log: Path) -> SideEnvironment:
     runtime = next((it for it in context.runtimes if it.name == HostRuntime.name), HostRuntime())
+    lock = side.lock
+    if isinstance(runtime, RebuiltRuntime):
+        runtime, lock = runtime.on_base(lock, log)
     environment = runtime.cached(side.cell)
     if environment is None:
         raise UsageError(
@@ -88,8 +93,8 @@ def _host(context: RunContext, side: Side, folder: Path, log: Path) -> SideEnvir
     (folder / "overlay").mkdir(exist_ok=True)
     for program in (Path(assemble.__file__), Path(startup.__file__)):
         shutil.copyfile(program, folder / "overlay" / program.name)
-    laid, hiding = runtime.laid(side.lock), runtime.hiding_flags(side.lock, log)
-    return SideEnvironment(contents.key, theirs, None, None, contents.python, (*laid,), (*hiding,))
+    laid, hiding = runtime.to_reproduce(lock), runtime.hiding_flags(lock, log)
+    return SideEnvironment(contents.key, theirs, None, None, contents.python, laid, (*hiding,))
 
 
 def _image(context: RunContext, side: Side, directory: Path, log: Path) -> SideEnvironment:
