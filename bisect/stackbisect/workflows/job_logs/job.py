@@ -57,7 +57,7 @@ def read_job(path: Path, advance: Callable[[int], None] = lambda _: None) -> Job
     errors = list(_attributed(reader.errors, processes))
     if not (facts or processes or any(it.kind is not Kind.RAISED for it in errors)):
         lines = sum(lengths) - len(lengths)
-        piped = " A pipe is always read as a log." * path.is_fifo()
+        piped = " With --list, a pipe is read as a list of packages." * path.is_fifo()
         raise UsageError(
             f"{path} has no line of NCCL's and no failed rank, in {lines:,} lines.{piped}",
             "Run the job with NCCL_DEBUG=INFO, and keep both standard output and standard error.",
