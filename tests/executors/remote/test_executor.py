@@ -97,11 +97,8 @@ def test_trials_lease_their_own_gpus_and_keep_to_one_model(bench):
     assert held == {gpu_uuid(1), gpu_uuid(2)}
 
 
-@pytest.mark.parametrize(
-    ("python", "code", "words"),
-    [("python", 0, "is the first bad commit"), ("python -I", 2, "does not test that revision")],
-)
-def test_a_stale_installed_copy_is_never_what_a_node_tests(bench, python, code, words):
+@pytest.mark.parametrize("python", ["python", "python -I"])
+def test_a_stale_installed_copy_is_never_what_a_node_tests(bench, python):
     files = {"pyproject.toml": '[project]\nname = "summing"\n', "src/summing/__init__.py": "n = 1"}
     bench.commits = [bench.repo.commit(files), bench.repo.commit({"other": ""})]
     bench.repo.commit({"src/summing/__init__.py": "n = 2"})
@@ -109,5 +106,5 @@ def test_a_stale_installed_copy_is_never_what_a_node_tests(bench, python, code, 
     (copy / "__init__.py").write_text("n = 1 + 0")
     bench.check = ["--run", f"{python} -c 'import summing; assert summing.n == 1'"]
     ran = bench.run(bench.bisect("--ssh=a"))
-    assert ran.code == code
-    assert words in ran.unwrapped
+    assert ran.code == 2
+    assert f"{copy}/__init__.py, and so does not test that revision" in ran.unwrapped

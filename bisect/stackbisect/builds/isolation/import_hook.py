@@ -132,7 +132,7 @@ class Finder:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
         if self._report and (is_binary or (is_stale and not is_tracked)):
             with open(self._report, "ab") as report:
-                report.write(os.fsencode(f"{name}\0{file}\0"))
+                report.write(os.fsencode(f"{name}\n{file}\n"))
             raise ImportError(f"{file} is not of the revision under test", name=name)
         return None
 

@@ -305,7 +305,7 @@ class RevisionScope:
             strays += [StrayImport(replaced[it], str(it), False, True) for it in theirs]
         opened = opens.files - {*replaced}
         if (report := scratch / _REPORT).exists():
-            name, file, *_ = os.fsdecode(report.read_bytes()).split("\0")
+            name, file, *_ = os.fsdecode(report.read_bytes()).split("\n")
             strays.append(StrayImport(name, file, refused=True))
         for name, source in sorted({watched[file] for file in opened}):
             revision = import_hook.Revision(*self._revision([home]))

@@ -31,6 +31,7 @@ _TRAVELLING = re.compile(
     r"|CUDA_(LAUNCH_BLOCKING|DEVICE_MAX_CONNECTIONS|MODULE_LOADING)"
 )
 _OF_THE_NODE = ("HOME", "USER", "LOGNAME", "TMPDIR", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_OF_ITS_NETWORK = r"(NCCL|GLOO|UCX|FI)_\w+"
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
 
 
@@ -99,7 +100,7 @@ class RemoteEnvironment:
         watched = self._scope.prepare_for_a_node() if self._scope else []
         brings_its_own = not (self._installed or self._in_an_image)
         shipment = shipment_of(task, self.contents if brings_its_own else None)
-        if earlier := self._spool.take(trial, shipment.returning):
+        if earlier := self._trial and self._spool.take(trial, shipment.returning):
             started, result, text = earlier
             if log:
                 with log.open("a", encoding="utf-8") as file:
@@ -176,7 +177,7 @@ class RemoteEnvironment:
             everywhere=WORK not in task.env and (self._installed or len(held.nodes) > 1),
             python=[*argv[:start], python],
             env={**env, **(inside_a_lease() if leased else {})},
-            inherited=list(_OF_THE_NODE) if command.sealed else None,
+            inherited="|".join([*_OF_THE_NODE, _OF_ITS_NETWORK]) if command.sealed else None,
             paths=paths,
             gpus=[[lock_name(it), node.description.cuda_names[it]] for it in leased],
             held=len(leased) if held.request.alone else min(gpus, len(leased)),

@@ -67,7 +67,8 @@ class RemoteExecutor:
         self._tried.update((it.cell, it.commit, it.probe) for it in run.earlier(TrialRan))
         finished = False
         try:
-            spool.reattach(keeps_results=run.resumed)
+            if run.resumed:
+                spool.reattach()
             self._cluster.cancel(spool.run_name)
             yield
             finished = True

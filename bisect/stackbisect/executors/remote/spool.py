@@ -53,18 +53,18 @@ class TaskSpool:
         self._cluster, self._progress = cluster, progress
         self._root = cache_directory("jobs") / f"{self.run_name}-remote"
         self._root.mkdir(mode=0o700, exist_ok=True)
-        self._earlier = sorted(self._root.iterdir())
+        self._earlier: list[Path] = []
 
-    def reattach(self, keeps_results: bool) -> None:
-        """Waits for the tasks that an earlier attempt left, or ends them, and frees their nodes."""
-        notes = {it: read(it / _TASK, StartedTask) for it in self._earlier}
+    def reattach(self) -> None:
+        """Waits for the tasks that an earlier attempt left, and frees their nodes."""
+        notes = {it: read(it / _TASK, StartedTask) for it in self._root.iterdir()}
         left = {it: task for it, task in notes.items() if task and not (it / _RESULT).exists()}
-        if left and keeps_results:
+        if left:
             self._progress.say(f"picking up {count(len(left), 'job')}")
         for directory, task in left.items():
             with suppress(StackbisectError):  # Its trial is then run again.
-                self._collect(task, directory, keeps_results)
-        self._earlier = [it for it in self._earlier if keeps_results and (it / _RESULT).exists()]
+                self._collect(task, directory)
+        self._earlier = [it for it in notes if (it / _RESULT).exists()]
 
     @contextmanager
     def noting(self, task: StartedTask) -> Iterator[None]:
@@ -98,7 +98,7 @@ class TaskSpool:
         if not (keep_results and self._earlier):
             remove_tree(self._root)
 
-    def _collect(self, task: StartedTask, directory: Path, waits: bool) -> None:
+    def _collect(self, task: StartedTask, directory: Path) -> None:
         names = tuple(it.node.name for it in task.parts)
         for place in (places := _places(task, directory)):
             place.mkdir(parents=True, exist_ok=True)
@@ -109,10 +109,6 @@ class TaskSpool:
             for it in task.parts:
                 staged = reopen(machines[it.node.name], task.key, it.paths, places)
                 parts.append(Part(machines[it.node.name], staged, it.python))
-            if not waits:  # An agent ends its task when the files are gone.
-                for part in parts:
-                    part.staged.remove()
-                return
             log = directory / _LOG
             result = run_task(job, parts, task.command_line, log, None, self._progress)
         write(directory / _RESULT, result)

@@ -72,6 +72,7 @@ def _connect(spec: Spec) -> Link:
         except OSError as error:
             errors[address] = f"{address}: {error.strerror or error}"
         else:
+            link.keep_alive()
             return link
     why = f"cannot reach {lead} on port {spec.port} ({'; '.join(errors.values())})"
     raise LostError(why, spec.nodes[spec.index], lead)

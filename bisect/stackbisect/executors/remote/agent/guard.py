@@ -67,7 +67,7 @@ class _Guard:
         except OSError as error:
             ending = {"lost": f"failed: {error}"}
         update_state(self._directory, ended=True, **ending)
-        while not self._why_stop():
+        while not (self._signalled or self._why_stop()):
             time.sleep(_POLL_SECONDS)
 
     def _on_signal(self, *_: object) -> None:

@@ -60,6 +60,7 @@ def _gather(directory: Path, spec: Spec) -> list[Link]:
                 continue
             link.peer = spec.nodes[index]
             link.send()
+            link.keep_alive()
             links[index] = link
     return [links[index] for index in sorted(links)]
 

@@ -21,7 +21,7 @@ from .spec import LostError, Spec
 _HEADER = struct.Struct("!II32s")
 _LARGEST_PART = 8 << 20
 _BEAT_SECONDS = 1
-LONGEST_SILENCE = 60
+_LONGEST_SILENCE = 60
 SECONDS_TO_GREET = 5
 
 
@@ -60,10 +60,13 @@ class Link:
             raise ConnectionError("a message is not signed with the task's key")
         return json.loads(body[:length]), body[length:]
 
-    def messages(self) -> Iterator[tuple[dict[str, Any], bytes]]:
-        """Yields what the peer sends, and shows it that this node lives. Raises LostError."""
-        self._connection.settimeout(LONGEST_SILENCE)
+    def keep_alive(self) -> None:
+        """Ends the greeting: from now on each side shows the other that it lives."""
+        self._connection.settimeout(_LONGEST_SILENCE)
         in_background(self._beat)
+
+    def messages(self) -> Iterator[tuple[dict[str, Any], bytes]]:
+        """Yields what the peer sends. Raises LostError."""
         try:
             while True:
                 yield self.receive()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import fcntl
+import glob
 import os
+import re
 import shutil
 import signal
 import socket
@@ -120,7 +122,7 @@ def _lock(name: str, locks: ExitStack) -> bool:
 
 def variables(spec: Spec, gpus: Sequence[int], directory: Path) -> dict[str, str]:
     """Returns the task's variables on this node."""
-    names = os.environ if spec.inherited is None else set(spec.inherited) & set(os.environ)
+    names = [name for name in os.environ if re.fullmatch(spec.inherited or ".*", name)]
     env = {**{name: os.environ[name] for name in names}, **spec.env}
     for name, entries in spec.paths.items():
         env[name] = ":".join(filter(None, [entries, env.get(name)]))
@@ -139,7 +141,7 @@ def _add_driver(env: dict[str, str], links: Path) -> None:
     whole = (Path(it) for it in places if it and Path(it, "libnvidia-ml.so.1").exists())
     libraries = next((it for it in whole if it.name != "stubs"), None)
     program = shutil.which("nvidia-smi") or shutil.which(f"{_MOUNTED_DRIVER}/bin/nvidia-smi")
-    files = [it for glob in _DRIVER_LIBRARIES for it in libraries.glob(glob)] if libraries else []
+    files = [it for name in _DRIVER_LIBRARIES for it in libraries.glob(name)] if libraries else []
     links.mkdir()
     for name, found in (("LD_LIBRARY_PATH", files), ("PATH", [Path(program)] if program else [])):
         for file in found:
@@ -170,9 +172,12 @@ class Opens:
 
     def __init__(self, files: Sequence[str]) -> None:
         self._queue = _libc().inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if files else -1
-        self._watched = {
-            _libc().inotify_add_watch(self._queue, os.fsencode(it), _IN_OPEN): it for it in files
-        }
+        self._watched: dict[int, str] = {}
+        for file in map(Path, files):
+            # An earlier task may have left bytecode, which is opened in place of the source.
+            for each in (file, *file.parent.glob(f"__pycache__/{glob.escape(file.stem)}.*.pyc")):
+                watch = _libc().inotify_add_watch(self._queue, bytes(each), _IN_OPEN)
+                self._watched[watch] = str(file)
 
     def __enter__(self) -> Opens:
         return self

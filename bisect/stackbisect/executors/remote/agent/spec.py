@@ -29,9 +29,9 @@ class Spec:
     index: int = 0
     everywhere: bool = False
     python: list[str] = field(default_factory=list)
-    # Added to the node's variables, or if `inherited` is given, to only those of them.
+    # Added to the node's variables, or only to those that match `inherited` if that is given.
     env: dict[str, str] = field(default_factory=dict)
-    inherited: list[str] | None = None
+    inherited: str | None = None
     # Search paths whose entries come before the node's own.
     paths: dict[str, str] = field(default_factory=dict)
     # `gpus` has each GPU's lock and its name for CUDA. It leases `held` of them, and shows `shown`.
