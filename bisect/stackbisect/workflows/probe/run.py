@@ -138,7 +138,7 @@ def _run_suite(
         (document, observations), nodes = _observed(request, watched, observe, run)
     result, on = from_document(document), tuple(node.name for node in nodes)
     if on:
-        result = replace(result, subject=f"{result.subject}, on {some_of(on)}")
+        result = replace(result, subject=some_of(on))
     run.journal.append(StackDescribed(result.subject, result.stack))
     for check in result.checks:
         seen = replace(check, observation=observations[check.probe], log=run.relative(target.log))
