@@ -40,6 +40,18 @@ def better(unit: str) -> Better | None:
     return Better.HIGHER if unit.endswith("/s") else None
 
 
+_LABELS = {
+    Better.LOWER: re.compile(r"(?i)(?<![a-z])(?:took|time|elapsed|latency|duration)(?![a-z])"),
+    Better.HIGHER: re.compile(r"(?i)throughput|bandwidth|busbw|algbw"),
+}
+
+
+def better_by_words(pattern: str) -> Better | None:
+    """Returns which way is better by the words of a pattern, for a number that has no unit."""
+    named = [way for way, words in _LABELS.items() if words.search(pattern)]
+    return named[0] if len(named) == 1 else None
+
+
 def convert(value: float, unit: str, wanted: str) -> float | None:
     """Returns the value in the wanted unit, or None if the two units cannot be compared."""
     if unit == wanted:

@@ -3,7 +3,6 @@
 It compares the candidate's runs with the baseline's, and applies the policy's waivers.
 """
 
-import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -21,6 +20,7 @@ from stackbisect.journal.events.qualification import (
 )
 from stackbisect.model.observation import Observation, Obstacle, Verdict
 from stackbisect.model.wording import count
+from stackbisect.search.fisher import chance_of_so_many
 from stackbisect.workflows.qualify.known_failures import (
     is_alike,
     looks_like_an_outage,
@@ -221,12 +221,8 @@ def _why_new(case: Case, failure: Sample) -> str:
 
 def _fails_more_often(candidate: Side, baseline: Side) -> bool:
     """Returns whether the candidate fails more often, by a one-sided Fisher's exact test."""
-    seen, failed = len(candidate.failures), len(candidate.failures) + len(baseline.failures)
-    ways = sum(
-        math.comb(candidate.runs, ours) * math.comb(baseline.runs, failed - ours)
-        for ours in range(seen, failed + 1)
-    )
-    return ways / math.comb(candidate.runs + baseline.runs, failed) < _CHANCE_OF_A_WORSE_RATE
+    ours, theirs = len(candidate.failures), len(baseline.failures)
+    return chance_of_so_many(ours, candidate.runs, theirs, baseline.runs) < _CHANCE_OF_A_WORSE_RATE
 
 
 def _passed(case: Case) -> Entry:

@@ -1,7 +1,6 @@
 """Runs a qualification's trials in one cell: both sides, the repeats, and the timings."""
 
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,7 +33,7 @@ from stackbisect.runner.context import RunContext
 from stackbisect.runner.trials import TrialRunner
 from stackbisect.search.failure.confirmation import Confirmation, Standing
 from stackbisect.search.model import Options
-from stackbisect.search.quantities import Better, better
+from stackbisect.search.quantities import Better, better, better_by_words
 from stackbisect.workflows.bisect.trials import Patterns
 from stackbisect.workflows.matrix.run import Checks
 from stackbisect.workflows.qualify.classes import Case, is_suspect, shows_the_regression
@@ -47,10 +46,6 @@ _SECONDS_TO_SEE_THE_LOAD = 0.1
 _QUIET_ROUNDS = 8  # A failure that stays away for so many rounds is not waited for.
 _QUIET_BUILD_ROUNDS, _MOST_BUILD_ROUNDS = 2, 10
 _RULINGS = {Standing.CONFIRMED: Ruling.CONFIRMED, Standing.REFUTED: Ruling.REFUTED}
-_LABELS = {
-    Better.LOWER: re.compile(r"(?i)(?<![a-z])(?:took|time|elapsed|latency|duration)(?![a-z])"),
-    Better.HIGHER: re.compile(r"(?i)throughput|bandwidth|busbw|algbw"),
-}
 
 
 class CellRuns:
@@ -120,8 +115,7 @@ class CellRuns:
         measured = (it.observation for it in self.side(commit, check).passes)
         unit = next(it.unit for it in measured if it.metric is not None)
         pattern = self._patterns.metric if is_the_users(check) else None
-        named = [way for way, words in _LABELS.items() if pattern and words.search(pattern.pattern)]
-        by_words = named[0] if len(named) == 1 and not unit else None
+        by_words = better_by_words(pattern.pattern) if pattern and not unit else None
         way = better(unit) or by_words
         is_a_rate = way is Better.HIGHER if way else None
         return Timed(cell, check, (), unit=unit, higher_is_better=is_a_rate)

@@ -1,0 +1,264 @@
+"""Weighs the launches of nodes alone and in pairs: who is suspected of what, and how surely.
+
+A bad launch raises a suspicion, and only later ones count as proof. They are held against the like
+launches of the rest of the fleet by Fisher's exact test, so a fault that strikes everywhere, or
+noise of any shape, convicts nobody.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from statistics import median
+
+from stackbisect.search.fisher import chance_of_so_many
+from stackbisect.search.fleet.baseline import Slowness, like, slowness
+from stackbisect.search.fleet.model import Finding, Launch, Names, Options, Symptom, Tally
+
+_MOST_REPEATS = 12
+_LEAST_REPEATS = 2
+_PARTNERS = 3  # A node that is bad with so many is itself at fault.
+_CHANCE_OF_AN_END = 0.02  # That a node with a rare fault happens to show it with one partner only.
+
+
+class Standing(Enum):
+    OPEN = auto()
+    CONFIRMED = auto()
+    UNCONFIRMED = auto()
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A node or a link that has not been cleared. With `needs_ends`, a link's nodes are next to be
+    tried with others."""
+
+    finding: Finding
+    standing: Standing
+    needs_ends: bool = False
+
+    @property
+    def nodes(self) -> Names:
+        return self.finding.nodes
+
+    @property
+    def size(self) -> int:
+        return self.finding.symptom.size
+
+
+@dataclass(frozen=True)
+class _Case:
+    """A suspect's launches in which the check ran, from the first that was bad."""
+
+    nodes: Names
+    symptom: Symptom
+    launches: Sequence[Launch]
+
+
+class Evidence:
+    """All that the launches show. Symptoms in `widespread` are held against nobody."""
+
+    def __init__(self, launches: Sequence[Launch], options: Options) -> None:
+        self._options = options
+        self._ran = [it for it in launches if it.readings]
+        self.slowness: Mapping[tuple[Launch, str], Slowness] = slowness(
+            self._ran, options.tolerance
+        )
+        self._symptoms = {it: list(self._symptoms_of(it)) for it in self._ran}
+        self._of_node: dict[tuple[str, int], list[Launch]] = defaultdict(list)
+        for launch in self._ran:
+            for node in launch.nodes:
+                self._of_node[node, len(launch.nodes)].append(launch)
+        seen = {symptom for symptoms in self._symptoms.values() for symptom in symptoms}
+        self.widespread = sorted(filter(self._is_everywhere, seen), key=repr)
+        for symptoms in self._symptoms.values():
+            symptoms[:] = [it for it in symptoms if it not in self.widespread]
+        alone = self._weigh([*self._cases_alone()])
+        guilty = {it.nodes[0] for it in alone if it.standing is Standing.CONFIRMED}
+        pairs = [it for it in self._ran if it.nodes[1:] and guilty.isdisjoint(it.nodes)]
+        self.proven = {node for it in pairs if not self._symptoms[it] for node in it.nodes}
+        self.suspects = [*alone, *self._weigh([*self._cases_in_pairs(pairs)], guilty)]
+
+    def launches_of(self, node: str, size: int) -> Sequence[Launch]:
+        """Returns the node's launches of that size in which some check ran."""
+        return self._of_node.get((node, size), ())
+
+    @property
+    def noise(self) -> float | None:
+        """The share by which a launch had to be slower to count, if that is over the tolerance."""
+        limit = max((it.limit for it in self.slowness.values()), default=0) - 1
+        return limit if limit > self._options.tolerance * 1.01 else None
+
+    def on_most(self, findings: Iterable[Finding]) -> list[Symptom]:
+        """Returns the symptoms of which over half of the nodes are suspected."""
+        nodes: dict[Symptom, set[str]] = defaultdict(set)
+        for finding in (it for it in findings if it.kind == "node"):
+            nodes[finding.symptom].update(finding.nodes)
+        return [it for it in nodes if self._is_on_most(it, nodes[it])]
+
+    def _is_on_most(self, symptom: Symptom, nodes: Collection[str]) -> bool:
+        """Returns whether the nodes are over half of those that could have shown the symptom."""
+        kinds = {like(it) for node in nodes for it in self.launches_of(node, symptom.size)}
+        able = {
+            node
+            for it in self._ran
+            if self._tells(it, symptom) and (like(it) in kinds or not symptom.slow)
+            for node in it.nodes
+        }
+        return 2 * len(nodes) > len(able)
+
+    def _symptoms_of(self, launch: Launch) -> Iterator[Symptom]:
+        for check, reading in launch.readings.items():
+            if reading.failed:
+                yield Symptom(check, len(launch.nodes))
+            elif (slow := self.slowness.get((launch, check))) and slow.is_slow:
+                yield Symptom(check, len(launch.nodes), slow=True)
+
+    def _tells(self, launch: Launch, symptom: Symptom) -> bool:
+        """Returns whether the launch shows that the symptom is there, or that it is not."""
+        if len(launch.nodes) != symptom.size:
+            return False
+        if symptom.slow:
+            return (launch, symptom.check) in self.slowness
+        return symptom.check in launch.readings
+
+    def _is_everywhere(self, symptom: Symptom) -> bool:
+        """Returns whether most nodes have the symptom.
+
+        A node has it if it failed alone. Slowness may be noise, and a healthy node may have met
+        two bad partners, so in those cases it must have shown it in each of three launches.
+        """
+        is_telling = symptom.size == 1 and not symptom.slow
+        always = []
+        for (node, _), launches in self._of_node.items():
+            shown = [symptom in self._symptoms[it] for it in launches if self._tells(it, symptom)]
+            if any(shown) if is_telling else len(shown) >= _PARTNERS and all(shown):
+                always.append(node)
+        return bool(always) and self._is_on_most(symptom, always)
+
+    def _case(self, nodes: Names, launches: Sequence[Launch]) -> _Case | None:
+        """Returns the case for the worst symptom in the launches that has not been cleared."""
+        counts = Counter(symptom for it in launches for symptom in self._symptoms[it])
+        for symptom in sorted(counts, key=lambda it: (it.slow, -counts[it])):
+            telling = [it for it in launches if self._tells(it, symptom)]
+            first = next(n for n, it in enumerate(telling) if symptom in self._symptoms[it])
+            # Noise makes any launch slow now and then, but never wrong.
+            if not symptom.slow or len(telling) - first < 3 * counts[symptom]:
+                return _Case(nodes, symptom, telling[first:])
+        return None
+
+    def _cases_alone(self) -> Iterator[_Case]:
+        for (node, size), launches in self._of_node.items():
+            if size == 1 and (case := self._case((node,), launches)):
+                yield case
+
+    def _cases_in_pairs(self, pairs: Sequence[Launch]) -> Iterator[_Case]:
+        """Yields the nodes that explain the most bad pairs, and then the links that are left."""
+        links: dict[Names, list[Launch]] = defaultdict(list)
+        for launch in pairs:
+            links[tuple(sorted(launch.nodes))].append(launch)
+        bad = {link: case for link, its in links.items() if (case := self._case(link, its))}
+        partners: dict[str, set[str]] = defaultdict(set)
+        for link in bad:
+            partners[link[0]].add(link[1])
+            partners[link[1]].add(link[0])
+        usable = set(pairs)
+        blamed: set[str] = set()
+        while partners:
+            node = max(partners, key=lambda it: (len(partners[it] - blamed), it not in self.proven))
+            against = partners.pop(node) - blamed
+            if len(against) < 2:
+                break
+            own = [it for it in self._of_node[node, 2] if it in usable and not blamed & {*it.nodes}]
+            with_others = sum(against.isdisjoint(it.nodes) for it in own)
+            steady = all(self._symptoms[it] for it in own if not against.isdisjoint(it.nodes))
+            are_links = len(against) < _PARTNERS <= with_others and steady
+            if not are_links and (case := self._case((node,), own)):
+                blamed.add(node)
+                yield case
+        yield from (case for link, case in bad.items() if blamed.isdisjoint(link))
+
+    def _weigh(self, cases: Sequence[_Case], guilty: Collection[str] = ()) -> list[Suspect]:
+        """Returns each case's standing.
+
+        The launches of one that is plainly bad are no peers of the others, or they would hide
+        each other. The chance of error is shared among all that were suspected.
+        """
+        plain = {it.nodes for it in cases if self._is_plain(it)} | {(it,) for it in guilty}
+        peers = {
+            symptom: [
+                it
+                for it in self._ran
+                if self._tells(it, symptom) and plain.isdisjoint(_subjects(it))
+            ]
+            for symptom in {case.symptom for case in cases}
+        }
+        doubt = (1 - self._options.confidence) / max(len(cases), 1)
+        return [self._suspect(it, peers[it.symptom], plain, doubt) for it in cases]
+
+    def _is_plain(self, case: _Case) -> bool:
+        shown = [case.symptom in self._symptoms[it] for it in case.launches]
+        return len(shown) > _LEAST_REPEATS and all(shown)
+
+    def _suspect(
+        self, case: _Case, peers: Sequence[Launch], plain: Collection[Names], doubt: float
+    ) -> Suspect:
+        symptom, own = case.symptom, set(case.nodes)
+        kinds = set(map(like, case.launches)) if symptom.slow else None
+        peers = [
+            it for it in peers if not own.issubset(it.nodes) and (not kinds or like(it) in kinds)
+        ]
+        bad = [it for it in case.launches if symptom in self._symptoms[it]]
+        times = [self.slowness[it, symptom.check].times for it in bad if symptom.slow]
+        # Noise that is past the limit is still far from a tenfold slowdown.
+        least = math.sqrt(min(times, default=0))
+
+        def shows(launch: Launch) -> bool:
+            if symptom not in self._symptoms[launch]:
+                return False
+            return not symptom.slow or self.slowness[launch, symptom.check].times >= least
+
+        def tally(launches: Sequence[Launch]) -> Tally:
+            return Tally(sum(map(shows, launches)), len(launches))
+
+        theirs = [it for it in peers if shows(it)]
+        # A round in which its peers were bad too says nothing: something may have struck all.
+        runs, struck = (Counter(it.round for it in each) for each in (peers, theirs))
+        fresh = [it for it in case.launches[1:] if 2 * struck[it.round] <= runs[it.round]]
+        repeats, others = tally(fresh), Tally(len(theirs), len(peers))
+        chance = _chance(repeats, others)
+        finding = Finding(
+            case.nodes, symptom, repeats, others, chance, median(times) if times else None
+        )
+        is_sure = repeats.shown >= _LEAST_REPEATS and chance <= doubt
+        needs_ends, spent = False, len(case.launches) > _MOST_REPEATS
+        if case.nodes[1:]:
+            ends = [[it for it in peers if end in it.nodes] for end in case.nodes]
+            whole = tally(case.launches)
+            apart = all(_chance(whole, tally(it)) <= _CHANCE_OF_AN_END for it in ends)
+            apart &= symptom.slow or not any(tally(it).shown for it in ends)
+            fewest = min(map(len, ends))
+            needs_ends = not apart and fewest < whole.runs and (is_sure or 2 * fewest < whole.runs)
+            is_sure = is_sure and apart
+        elif symptom.size > 1:
+            is_sure = is_sure and self._has_partners_enough(case, bad, plain)
+        if is_sure:
+            return Suspect(finding, Standing.CONFIRMED)
+        return Suspect(finding, Standing.UNCONFIRMED if spent else Standing.OPEN, needs_ends)
+
+    def _has_partners_enough(
+        self, case: _Case, bad: Sequence[Launch], plain: Collection[Names]
+    ) -> bool:
+        """Returns whether the node was bad with several partners that pass with others."""
+        partners = {node for it in bad for node in it.nodes if node in self.proven}
+        others = {node for node in self.proven if (node,) not in plain} - {*case.nodes}
+        return len(partners - {*case.nodes}) >= max(min(_PARTNERS, len(others)), 2)
+
+
+def _subjects(launch: Launch) -> list[Names]:
+    """Returns the nodes and the link that a launch tries."""
+    return [tuple(sorted(launch.nodes)), *((node,) for node in launch.nodes)]
+
+
+def _chance(own: Tally, others: Tally) -> float:
+    return chance_of_so_many(own.shown, own.runs, others.shown, others.runs)
