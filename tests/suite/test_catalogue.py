@@ -20,7 +20,7 @@ def names(*patterns):
 
 
 def test_each_check_is_a_default_one_an_edge_case_or_a_timing():
-    parts = [names(it) for it in ("correctness", "edge", "speed")]
+    parts = [names(it) for it in ("correctness", "edge", "speed", "node")]
     assert sorted(name for part in parts for name in part) == sorted(CHECKS)
     assert {"edge/join", "allreduce/empty"} <= names("edge") == names("edge/*")
     assert "collective/join" in names("correctness")

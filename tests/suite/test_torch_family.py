@@ -47,6 +47,7 @@ SIGNATURES = {
     "torch/checkpoint": VALUES,
     "torch/checkpoint-reshard": VALUES,
     "torch/compile": "wrong: updates too large",
+    "node/matmul": VALUES,
     "edge/torch-empty": SHAPE,
     **{
         f"edge/torch-{it}": VALUES
@@ -90,6 +91,7 @@ def torch_run(tmp_path_factory):
     start = '\nif __name__ == "__main__":\n'
     (directory / "suite.py").write_text(suite_source().replace(start, WITH_FAULTS + start))
     argv = [user_venv(directory / "venv"), "suite.py", "--probe=correctness", "--probe=edge"]
+    argv.append("--probe=node")
     # Without vector instructions, compiling takes a third of the time.
     env = {"PATH": "/usr/bin:/bin", "TORCHINDUCTOR_VEC_ISA_OK": "0"}
     return subprocess.run(argv, cwd=directory, env=env, capture_output=True, text=True).stdout
@@ -109,7 +111,9 @@ def test_a_healthy_torch_passes_all_that_gloo_has(checks):
 
 
 def test_each_check_catches_its_own_fault(checks):
-    assert SIGNATURES.keys() == {check.name for check in select(["torch", "edge/torch-*"])}
+    assert SIGNATURES.keys() == {
+        check.name for check in select(["torch", "edge/torch-*", "node/matmul"])
+    }
     found = {name: checks[f"planted/{name}"] for name in SIGNATURES}
     missed = {
         name: it["summary"]
@@ -117,6 +121,12 @@ def test_each_check_catches_its_own_fault(checks):
         if not it["signature"].startswith(SIGNATURES[name])
     }
     assert missed == {}
+
+
+def test_the_node_family_gives_rates_to_compare_nodes_by(checks):
+    rates = {it["unit"]: it["metric"] for it in (checks["node/matmul"], checks["node/allreduce"])}
+    assert rates.keys() == {"flop/s", "B/s"}
+    assert min(rates.values()) > 0
 
 
 def test_the_edge_cases_find_gloos_real_fault_with_strided_tensors(checks):

@@ -141,6 +141,12 @@ def averages(right, tensor, reduceOp, *given, **named):
     return right(tensor, "avg", *given, **named)
 
 
+def loses_one_product(right, a, b):
+    product = right(a, b)
+    product[3, 5] += 1
+    return product
+
+
 def without_compiling(right, model):
     return model
 
@@ -183,6 +189,7 @@ FAULTS = {
     "torch/checkpoint": around(checkpoint, "load", loads_no_optimizer),
     "torch/checkpoint-reshard": around(checkpoint, "load", loads_only_in_a_world_of_the_same_size),
     "torch/compile": around(torch, "compile", compiles_to_a_gradient_too_large),
+    "node/matmul": around(torch, "matmul", loses_one_product),
     "edge/torch-reducescatter-ops": mistakes("reduce_scatter", OPS.MAX, OPS.MIN),
     "edge/torch-empty": around(dist, "all_reduce", grows_a_dimension),
     "edge/torch-scalar": spoils("broadcast", lambda it: not it.dim()),

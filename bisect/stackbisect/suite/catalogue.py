@@ -35,7 +35,7 @@ def matches(pattern: str, name: str) -> bool:
     """Returns whether the pattern is the check's name, its family, or a glob that matches it."""
     is_edge = name in CHECKS and CHECKS[name].is_edge
     if pattern in (DEFAULT, CORE):
-        left_out = ("speed/", f"{TORCH}/") if pattern == CORE else ("speed/",)
+        left_out = ("speed/", "node/", *[f"{TORCH}/"] * (pattern == CORE))
         return name in CHECKS and not is_edge and not name.startswith(left_out)
     if is_edge and pattern.rstrip("/*") == EDGE:  # Not all of them have it in their names.
         return True

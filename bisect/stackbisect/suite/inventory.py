@@ -13,6 +13,7 @@ from typing import Mapping
 from . import libraries
 from .adapters.table import VARIABLE_PREFIXES
 from .facts import Facts
+from .hardware import describe_hardware
 from .masking import shown
 from .proof import tally
 
@@ -24,7 +25,7 @@ _DISTRIBUTION = re.compile(r"([^-]+)-([^-]+)(-py[\d.]+)?\.(dist|egg)-info")
 
 
 def describe_stack(facts: Facts, variables: Mapping[str, str]) -> dict[str, dict[str, str]]:
-    """Returns the host's properties, packages, driver libraries and relevant variables.
+    """Returns the host's properties, hardware, packages, driver libraries and relevant variables.
 
     `variables` are those that the user gave, which are listed whatever their names.
     """
@@ -32,6 +33,7 @@ def describe_stack(facts: Facts, variables: Mapping[str, str]) -> dict[str, dict
         "name": socket.gethostname(),
         "system": platform.platform(),
         "python": platform.python_version(),
+        "CPU": _cpu_model(),
         "cores": str(len(os.sched_getaffinity(0))),
         "driver": facts.driver or facts.driver_error or "none",
         "GPUs": tally(facts.host_gpus),
@@ -42,10 +44,16 @@ def describe_stack(facts: Facts, variables: Mapping[str, str]) -> dict[str, dict
     names = sorted({*matter, *variables})
     return {
         "host": host,
+        "hardware": describe_hardware(),
         "packages": _packages(),
         "libraries": {**found, "compatibility package": libraries.compatibility_package()},
         "variables": {name: shown(name, os.environ[name]) for name in names},
     }
+
+
+def _cpu_model() -> str:
+    found = re.search(r"(?m)^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(errors="replace"))
+    return " ".join(found[1].split()) if found else platform.machine()
 
 
 def _packages() -> dict[str, str]:

@@ -57,6 +57,7 @@ class Outcome:
     proof: Mapping[str, str] = field(default_factory=dict)
     obstacle: str = ""
     extent: Extent | None = None
+    unit: str = ""
 
 
 class BrokenStackError(Exception):

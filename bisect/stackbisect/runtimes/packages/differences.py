@@ -36,6 +36,17 @@ class Kind(StrEnum):
     VARIABLE = "variable"
     LIBRARY = "library"
     HOST = "host"
+    HARDWARE = "hardware"
+
+
+# The sections of the suite's description of a stack.
+SECTIONS = {
+    "host": Kind.HOST,
+    "hardware": Kind.HARDWARE,
+    "packages": Kind.PYPI,
+    "libraries": Kind.LIBRARY,
+    "variables": Kind.VARIABLE,
+}
 
 
 @dataclass(frozen=True)
@@ -208,9 +219,14 @@ def likeliest_first(differences: Iterable[Difference], clues: str = "") -> list[
     return [Suspect(it, "; ".join(why for _, why in scores if why)) for it, scores in scored]
 
 
+def is_incidental(name: str) -> bool:
+    """Returns whether an entry of that name differs between any two hosts or jobs."""
+    return bool(_INCIDENTAL.search(name))
+
+
 def _scores(it: Difference, words: set[str]) -> Iterator[tuple[int, str]]:
     """Yields points for or against a difference, each with its reason if that is worth showing."""
-    if _INCIDENTAL.search(it.name):
+    if is_incidental(it.name):
         yield -10, "differs between any two runs"
         return
     if it.name.lower().replace("-", "_") in words and it.name != "python":

@@ -19,6 +19,7 @@ from stackbisect.runner.recording import recorded
 from stackbisect.runner.stack import cell_with_packages, check_lock
 from stackbisect.runtimes.base import Runtime, RuntimeOptions
 from stackbisect.runtimes.packages.differences import (
+    SECTIONS,
     Difference,
     EnvironmentSpec,
     Kind,
@@ -110,14 +111,6 @@ def _differ(one: float, other: float, times: float) -> bool:
     return abs(one - other) > (times - 1) * min(abs(one), abs(other))
 
 
-_SECTIONS = {
-    "host": Kind.HOST,
-    "packages": Kind.PYPI,
-    "libraries": Kind.LIBRARY,
-    "variables": Kind.VARIABLE,
-}
-
-
 @dataclass(frozen=True)
 class Sides:
     """Two environments that can be run. `mixer` goes from A to B, or back if its first argument is
@@ -177,7 +170,7 @@ def two_results(paths: Sequence[Path]) -> SidesListed:
         difference
         for section in dict.fromkeys([*a.stack, *b.stack])
         for difference in between(
-            _SECTIONS.get(section, Kind.SETTING), a.stack.get(section, {}), b.stack.get(section, {})
+            SECTIONS.get(section, Kind.SETTING), a.stack.get(section, {}), b.stack.get(section, {})
         )
     ]
     first, second = (

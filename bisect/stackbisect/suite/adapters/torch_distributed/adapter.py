@@ -33,7 +33,8 @@ class TorchDistributed(Adapter):
         return Build(str(torch.__version__), built, details, has_nccl="nccl" in built)
 
     def checks(self) -> Sequence[Check]:
-        return [*checks.communication(self.configure), *checks.torch_family(self.configure)]
+        families = (checks.communication, checks.torch_family, checks.node_family)
+        return [check for family in families for check in family(self.configure)]
 
     def training_checks(self) -> Sequence[Check]:
         return checks.training(self.configure)

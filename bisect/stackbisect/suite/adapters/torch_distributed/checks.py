@@ -10,6 +10,7 @@ from typing import Any, Callable, Sequence
 
 from ...facts import TORCH
 from ...judges.comparisons import judge_comparisons
+from ...judges.node import judge_allreduce, judge_matmul
 from ...judges.training import judge_reports
 from ...outcome import PASS, Outcome, Table, on_ranks, wrong
 from ...plan import Check, Configure, Context, Job, Judge, LaunchConfig, Result, on_the_edge
@@ -31,6 +32,7 @@ _COLLECTIVES = {
 }
 _LAYOUTS = ("empty", "scalar", "transposed", "strided")
 _SECONDS_TO_COMPILE = 600.0
+_BANDWIDTH_BYTES = {"cpu": 4 << 20, "gpu": 256 << 20}
 
 
 def training(configure: Configure) -> list[Check]:
@@ -99,6 +101,23 @@ def torch_family(configure: Configure) -> list[Check]:
             on_the_edge(check(f"edge/torch-{it}", "collectives.unusual", layout=it))
             for it in _LAYOUTS
         ),
+    ]
+
+
+def node_family(configure: Configure) -> list[Check]:
+    """Returns the checks that measure a node, which share the launch of the `torch` family."""
+
+    def job(context: Context, function: str, needs_nccl: bool, **arguments: Any) -> Sequence[Job]:
+        config = _as_for_training(configure(context), context)
+        return [Job(config, f"adapters.torch_distributed.node.{function}", arguments, needs_nccl)]
+
+    def allreduce(context: Context) -> Sequence[Job]:
+        size = max(context.settings.sizes or [_BANDWIDTH_BYTES[context.device]])
+        return job(context, "allreduce", True, size=size)
+
+    return [
+        Check("node/matmul", lambda context: job(context, "matmul", False), judge_matmul),
+        Check("node/allreduce", allreduce, judge_allreduce),
     ]
 
 
