@@ -19,6 +19,7 @@ COMMANDS = [
     "matrix",
     "qualify",
     "probe",
+    "nodes",
     "report",
     "resume",
     "inspect",

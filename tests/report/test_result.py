@@ -14,6 +14,7 @@ from stackbisect.report.summary import summary_markdown
 from stackbisect.search.model import Outcome as SearchOutcome
 from stackbisect.system.text import plain
 from stackbisect.workflows.matrix.result import Outcome as CheckOutcome
+from stackbisect.workflows.nodes.result import Outcome as NodesOutcome
 from stackbisect.workflows.qualify.verdict import Outcome as QualifyOutcome
 
 _PIECES = [*"`*|\\<>&\"' \n\r\0\x1b\udc80\uffff", "a", "]]>", "---", "<b>"]
@@ -22,7 +23,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=2
 
 
 def test_the_exit_codes_are_those_of_every_outcome_of_every_workflow():
-    assert set(EXIT_CODES) == {*SearchOutcome, "listed", *CheckOutcome, *QualifyOutcome}
+    assert set(EXIT_CODES) == {*SearchOutcome, *NodesOutcome, *CheckOutcome, *QualifyOutcome}
     passing = {outcome for outcome, code in EXIT_CODES.items() if code == 0}
     assert passing == {"found", "listed", "passed", "go"}
 

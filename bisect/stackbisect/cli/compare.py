@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from stackbisect.cli import answer, options, own_python, run_spec, search_flags
+from stackbisect.cli import answer, nodes, options, own_python, run_spec, search_flags
 from stackbisect.cli.answer import conclude, conclude_logs, print_sides
 from stackbisect.cli.terminal import Terminal
 from stackbisect.config.cell import Cell
@@ -38,6 +38,7 @@ from stackbisect.workflows.environment.sides import (
 from stackbisect.workflows.environment.variants import ABSENT
 from stackbisect.workflows.job_logs.run import compare_logs
 from stackbisect.workflows.job_logs.stream import is_job_log
+from stackbisect.workflows.nodes.outliers import compare_many
 
 _IMAGE_PREFIX = "docker://"
 _SIDES = (
@@ -98,6 +99,9 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
 
 
 def _results(args: argparse.Namespace, names: Sequence[str], terminal: Terminal) -> ExitCode:
+    if names[2:]:
+        ranked = compare_many([*map(Path, names)], args.command_line, args.out, terminal)
+        return nodes.conclude(*ranked, terminal)
     return _list(args, two_results([*map(Path, names)]), terminal)
 
 
@@ -163,7 +167,7 @@ _CELL = _Kind("a cell", _cells, runnable=True)
 _IMAGE = _Kind("an image", _images, runnable=True)
 _LOG = _Kind("a job's log", _logs)
 _LISTING = _Kind("a listing or an environment", _listings, runnable=True)
-_RESULT = _Kind("a saved result", _results)
+_RESULT = _Kind("a saved result", _results, many=True)
 _PATHS: Sequence[tuple[Callable[[Path], bool], _Kind]] = (
     (is_job_log, _LOG),
     (may_be_a_listing, _LISTING),

@@ -17,7 +17,7 @@ from stackbisect.system.text import plain, printable_json
 
 WITH_A_RESULT = frozenset(
     {"bisect", "explain", "triage", "compare", "matrix", "qualify", "resume"}
-    | {"probe", "report", "inspect", "doctor", "images list", "cache"}
+    | {"probe", "nodes", "report", "inspect", "doctor", "images list", "cache"}
 )
 _FOR_CI = ("github", "buildkite")
 _SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"

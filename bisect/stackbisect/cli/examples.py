@@ -29,6 +29,7 @@ EXAMPLES: dict[str, dict[str, str]] = {
         "what differs between two lock files": "old/uv.lock uv.lock",
         "the package and release that broke a script": "good.txt bad.txt --script repro.py",
         "two results of `stackbisect probe`": "good-host.json bad-host.json",
+        "the outliers among many": "gpu01.json gpu02.json gpu03.json gpu04.json",
         "two cells": "'cuda12.1*' 'cuda12.4*' --matrix ours.toml",
         "two images, with your script": "registry/train:42 registry/train:43 --script repro.py",
     },
@@ -48,6 +49,11 @@ EXAMPLES: dict[str, dict[str, str]] = {
         "the checks that there are": "--list",
         "another Python's torch and Horovod": "--python /opt/env/bin/python --ranks 4",
         "one file that runs without stackbisect": "--export suite.py",
+    },
+    "stackbisect nodes": {
+        "hosts that you reach with ssh": "--ssh 'gpu[01-64]'",
+        "some nodes of a Slurm cluster": "'gpu[01-16]' --slurm",
+        "your own script and its speed": "--kubernetes --script step.py --metric 'took (.+)'",
     },
     "stackbisect report": {
         "render a run again": "reports/nightly",

@@ -10,6 +10,7 @@ from typing import Any
 from stackbisect.cli.examples import examples_of
 
 _CHECKS = "--run --script --train"
+_CLUSTERS = "--ssh --kubernetes --slurm"
 _OF_IMAGES = "--matrix --cell --project --repo"
 # The flags that most people need, for each command that has too many to read at once.
 COMMON_FLAGS = {
@@ -20,6 +21,7 @@ COMMON_FLAGS = {
     "stackbisect matrix": "--matrix --cell --list --probe --run --device --repo --shard --out",
     "stackbisect qualify": f"--baseline --matrix --probe {_CHECKS} --build --repo --out",
     "stackbisect probe": "--python --probe --script --list --export --ranks --ssh --nodes --out",
+    "stackbisect nodes": f"{_CLUSTERS} --probe --script --run --metric --python --out",
     "stackbisect images list": "--matrix --cell",
     "stackbisect images render": f"{_OF_IMAGES} --out",
     "stackbisect images build": _OF_IMAGES,

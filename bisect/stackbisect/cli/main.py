@@ -29,6 +29,7 @@ COMMANDS = {
     "matrix": "build one revision in each cell of a matrix, and run the probes",
     "qualify": "say whether a release is a go, against a baseline over a matrix",
     "probe": "run the probes on a stack that is already installed",
+    "nodes": "find the bad nodes and links of a cluster",
     "report": "render a run again, merge shards, or judge a saved result",
     "resume": "go on with a run that was interrupted or killed",
     "inspect": "list the CUDA kernels of a library or wheel, and the GPUs they run on",

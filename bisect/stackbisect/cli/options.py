@@ -25,7 +25,7 @@ CLUSTER_FLAGS = {
     "kubernetes": ("kubernetes", "kubernetes_config"),
 }
 PROBE_HELP = f"a check, a family or a glob: {', '.join(HEADINGS)}; repeatable"
-_TIMEOUT_HELP = (
+TIMEOUT_HELP = (
     "a hang is a command or script that takes longer (default: 600), or a check that makes no "
     "progress for so long (default: 60; on GPUs, 300)"
 )
@@ -73,7 +73,7 @@ def add_probe_flags(parser: argparse.ArgumentParser, usual_ranks: str) -> Callab
     group = parser.add_argument_group("each run")
     add = group.add_argument
     add("--ranks", type=whole_number, metavar="N", help=f"how many (default: {usual_ranks})")
-    add("--timeout", type=seconds, metavar="SECONDS", help=_TIMEOUT_HELP)
+    add("--timeout", type=seconds, metavar="SECONDS", help=TIMEOUT_HELP)
     settings.add_flags(add, LAUNCHERS)
     add_out_flag(add)
     return add
@@ -162,6 +162,7 @@ def _number(wanted: str, fits: Callable[[float], bool]) -> Callable[[str], float
 
 seconds = _number("a number of seconds above 0", lambda value: value > 0)
 probability = _number("a number from 0.5 up to, but not, 1", lambda value: 0.5 <= value < 1)
+percentage = _number("a percentage above 0, such as 20", lambda value: value > 0)
 share = _number("a number above 0 and at most 1", lambda value: 0 < value <= 1)
 
 

@@ -21,7 +21,7 @@ from stackbisect.runner.resuming import (
     without_variables,
 )
 
-_RESUMABLE = ("bisect", "explain", "triage", "compare", "matrix", "qualify")
+_RESUMABLE = ("bisect", "explain", "triage", "compare", "matrix", "qualify", "nodes")
 _AFRESH = "Start its command again, with a new --out."
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from stackbisect.journal.events.nodes import GroupRan
 from stackbisect.journal.events.trials import BuildEnded, EnvironmentReady, RunStarted, TrialRan
 from stackbisect.journal.journal import Journal, stored_as
 from stackbisect.model.observation import Device, Verdict
@@ -36,6 +37,8 @@ class ReplayLog:
     def __init__(self, journal: Journal, earlier: Sequence[Journal]) -> None:
         self._journal = journal
         self._trials = _longest(earlier, _trials)
+        ran = (it for journal in earlier for it in journal.read(GroupRan) if not it.lost)
+        self._launches = {(it.round, it.nodes): it for it in ran}
         self._builds = _longest(earlier, _builds)
         self._notes = _longest(earlier, lambda it: ((note.key, note) for note in it.read(Noted)))
         starts = (it for journal in earlier[:1] for it in journal.read(RunStarted))
@@ -44,7 +47,13 @@ class ReplayLog:
 
     @property
     def trials_left(self) -> int:
-        return sum(map(len, self._trials.values()))
+        return sum(map(len, self._trials.values())) + len(self._launches)
+
+    def launch(self, number: int, nodes: tuple[str, ...]) -> GroupRan | None:
+        """Returns what these nodes gave in the round of that number, unless they were lost."""
+        if ran := self._launches.pop((number, nodes), None):
+            self._journal.append(ran, synced=False)
+        return ran
 
     def trial(
         self, cell: str, lock: Lock, commit: str, probe: str, device: Device | None

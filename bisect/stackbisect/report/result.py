@@ -27,6 +27,8 @@ EXIT_CODES: Mapping[str, ExitCode] = {
     "nothing-ran": ExitCode.NO_SINGLE_ANSWER,
     "stopped": ExitCode.NO_SINGLE_ANSWER,
     "incomplete": ExitCode.NO_SINGLE_ANSWER,  # Also of qualify.
+    # nodes, which also has those of probe, "inconclusive" and "listed"
+    "faulty": ExitCode.CHECK_FAILED,
     # qualify
     "go": ExitCode.OK,
     "no-go": ExitCode.CHECK_FAILED,

@@ -240,7 +240,7 @@ def unfinished_run(
     out: Path | None,
     arguments: Sequence[str],
     host: Host,
-    source: Source,
+    source: Source | None,
     files: Sequence[LaidFile],
     progress: Progress,
 ) -> RunStarted | None:
@@ -254,7 +254,8 @@ def unfinished_run(
     if started.directory != str(Path.cwd()) or _plain(started.arguments) != _plain(arguments):
         return None
     try:
-        moved = any(source.resolve(name or None) != it for name, it in started.revisions.items())
+        pins = started.revisions.items()
+        moved = source and any(source.resolve(name or None) != it for name, it in pins)
     except UsageError:
         return None
     if moved:

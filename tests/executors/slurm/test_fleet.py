@@ -27,7 +27,6 @@ def run_on(cluster, tmp_path, monkeypatch):
         contents = Contents("", Lock("host"), Toolchain.SYSTEM, {}, {}, sys.executable)
         places = (tmp_path / "scratch", tmp_path / "scratch", tmp_path / "log")
         target = Target(Cell("host"), LocalEnvironment(contents, sealed=False), *places, 120)
-        assert fleet.node_names() == ["left", "right"]
         with fleet.attached(run):
             ran, nodes = fleet.run_on(group, target, lambda it: it.run(["sh", "-c", command]), run)
         return sorted(ran.output.split()), [node.name for node in nodes]

@@ -67,8 +67,7 @@ class SlurmFleet:
             self._spools.pop(run.path).close(keep_results=False)
 
     def node_names(self) -> Sequence[str]:
-        """Returns the nodes, with those that are down: a launch on one of them says so."""
-        return [node.name for node in self._submitter.nodes(self._file)]
+        return [node.name for node in self._submitter.nodes(self._file) if node.up]
 
     def run_on(
         self, group: Group, target: Target, observe: Callable[[Target], Seen], run: RunDirectory

@@ -20,6 +20,7 @@ from stackbisect.workflows.bisect import view as bisect
 from stackbisect.workflows.environment import view as environment
 from stackbisect.workflows.job_logs import result as job_logs
 from stackbisect.workflows.matrix import view as matrix
+from stackbisect.workflows.nodes import view as nodes
 from stackbisect.workflows.probe import view as probe
 from stackbisect.workflows.qualify import view as qualify
 
@@ -30,6 +31,7 @@ REPORT_BUILDERS: dict[str, ReportBuilder] = {
     "compare": environment.build_diagnosis_report,
     job_logs.WORKFLOW: job_logs.build_report,
     "matrix": matrix.build_report,
+    "nodes": nodes.build_report,
     "probe": probe.build_report,
     "qualify": qualify.build_report,
     "report": probe.build_report,  # A result of the probes that `report FILE` recorded.
