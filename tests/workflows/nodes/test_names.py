@@ -3,8 +3,8 @@ import shutil
 import subprocess
 
 import pytest
-from stackbisect.executors.ssh.hosts import expand, read_hosts
 
+from stackbisect.executors.ssh.hosts import expand, read_hosts
 from stackbisect.search.fleet.model import Finding, Symptom, Tally
 from stackbisect.workflows.nodes.names import compressed, to_exclude
 
