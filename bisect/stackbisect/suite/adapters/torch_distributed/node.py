@@ -14,7 +14,8 @@ from .speed import measure
 _EXACT_ROWS = 512
 # The largest entries whose products add up exactly, even where float32 is multiplied as TF32.
 _LARGEST = {"float64": 64, "float32": 64, "float16": 1, "bfloat16": 1}
-_TIMED = {"cpu": ("float32", 384, 40), "cuda": ("float16", 8192, 200)}  # Type, rows and samples.
+# The type, rows and samples. On a CPU, a sample must be short enough to escape the scheduler.
+_TIMED = {"cpu": ("float32", 192, 200), "cuda": ("float16", 8192, 200)}
 
 
 def matmul(world: World) -> dict[str, Any]:
