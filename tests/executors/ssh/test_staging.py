@@ -1,6 +1,7 @@
 """Staging, on real hosts that see none of this machine's files."""
 
 import io
+import json
 import os
 import shlex
 import subprocess
@@ -140,7 +141,6 @@ def test_a_binary_finds_its_libraries_and_results_come_back(machines, task, name
     assert (scratch / "deep/result").read_text() == f"{build}\n"
     assert (task.cwd / "-odd name.xml").read_text() == "xml\n"
     assert (scratch / "given").read_text() == "from another node"
-    assert stage(machine, shipment_of(task, None), "key").was_there
     staged.remove()
     assert ask(machine, "the test", f"[ -e {staged.directory} ] || echo gone") == b"gone\n"
 
@@ -238,20 +238,50 @@ def test_old_copies_and_abandoned_launches_expire(fleet, machines, task, tmp_pat
     assert not (top / "work" / Path(abandoned.directory).name).exists()
 
 
-def test_of_a_home_or_a_data_set_only_the_code_goes(machines, task, tmp_path, monkeypatch, sent):
+def test_of_a_home_or_a_data_set_only_the_code_goes(
+    fleet, machines, task, tmp_path, monkeypatch, sent
+):
     monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
     monkeypatch.setattr(trees, "MOST_BYTES", 100)
     names = "train.py helper.py lib/__init__.py diary.txt .ssh/id tools/check.sh tools/input.txt"
     for name in (*names.split(), "data/big", "log"):
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text("x" * 200 if name == "data/big" else "echo ran")
-    script = f"sh {home}/tools/check.sh --data={home}/data {home}/.ssh/id 2>>{home}/log"
+    script = f"sh {home}/tools/check.sh {home}/.ssh/id 2>>{home}/log"
     task = replace(task, argv=["sh", "-c", script], reads=[home])
     staged = stage(machines["gnu"], shipment_of(task, None), "key")
     assert sorted(sent) == ["__init__.py", "check.sh", "helper.py", "train.py"]
-    assert home / "data" in staged.missing
-    assert staged.there(home / "data") == str(home / "data")
     assert run(machines["gnu"], staged, task, f"sh {home}/tools/check.sh") == "ran"
+    shipment = shipment_of(replace(task, argv=["train", f"--data={home}/data"]), None)
+    with pytest.raises(NodeLostError, match=f"gnu does not have {home}/data, which is too large"):
+        stage(machines["gnu"], shipment, "key")
+    fleet.run("gnu", f"mkdir -p {home}/data")
+    assert stage(machines["gnu"], shipment, "key").there(home / "data") == str(home / "data")
+
+
+def test_a_large_project_goes_without_its_data_and_a_stale_copy_is_not_used(
+    fleet, machines, task, tmp_path, monkeypatch, sent
+):
+    monkeypatch.setattr(trees, "MOST_BYTES", 1600)
+    names = ("src/model.py", "configs/small.yaml", "weights.pt", ".git/HEAD", "run/journal.jsonl")
+    for name in names:
+        (file := tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("x" * 2000 if name == "weights.pt" else "new")
+    fleet.run("gnu", f"mkdir -p {tmp_path}/project/src; echo old >{tmp_path}/project/src/model.py")
+    script = f"cd {tmp_path}/project; cat src/model.py"
+    staged = stage(machines["gnu"], shipment_of(replace(task, argv=[script]), None), "key")
+    assert run(machines["gnu"], staged, task, script) == "new"
+    assert sorted(sent) == ["model.py", "small.yaml"]
+
+
+def test_a_python_that_does_not_start_on_the_node_is_named(machines, task, tmp_path):
+    (python := tmp_path / "venv/bin/python").parent.mkdir(parents=True)
+    (tmp_path / "venv/pyvenv.cfg").touch()
+    facts = dict.fromkeys(["prefix", "base", "user_site"], str(tmp_path / "venv")) | {"path": []}
+    python.write_text(f"#!/bin/bash\necho '{json.dumps(facts)}'")  # That host has no bash.
+    python.chmod(0o755)
+    with pytest.raises(NodeLostError, match=r"does not start on bare: .*not found"):
+        stage(machines["bare"], shipment_of(task, host_contents(str(python), "3", ())), "key")
 
 
 def test_what_comes_back_stays_inside_the_tasks_directories(fleet, machines, task, tmp_path):

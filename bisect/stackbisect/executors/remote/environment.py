@@ -15,7 +15,6 @@ from stackbisect.executors.remote.spool import StartedPart, StartedTask, TaskSpo
 from stackbisect.executors.remote.staging import Staged, stage
 from stackbisect.executors.remote.tasks import Part, TaskResult, on_each, run_task
 from stackbisect.model.progress import Progress
-from stackbisect.model.wording import some_of
 from stackbisect.probes.suite import WORK
 from stackbisect.runtimes.base import Contents, Environment, Task, unwrapped
 from stackbisect.system.gpu_leases import inside_a_lease, lock_name
@@ -200,13 +199,6 @@ def _stage_on_all(held: Allocation, shipment: Shipment, key: str) -> list[Staged
 
     def stage_on(node: HeldNode) -> Staged:
         done.append(staged := stage(node.machine, shipment, key))
-        if staged.missing:
-            name, paths = node.machine.name, some_of([*map(str, staged.missing)])
-            raise NodeLostError(
-                f"{name} does not have {paths}, which is too large to be copied there.",
-                "Put it on the nodes at the same path.",
-                [name],
-            )
         return staged
 
     try:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import shlex
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from stackbisect.executors.remote.trees import (
     Forest,
     Tree,
     code_in,
+    is_a_hub,
     is_of_the_system,
     is_private,
     users_directory,
@@ -40,21 +42,39 @@ class Checkout:
 
 
 @dataclass(frozen=True)
+class Named:
+    """A file or directory that a task names, and what to copy for it. With no `tree`, it is too
+    large, and a node must have it."""
+
+    path: Path
+    tree: Tree | None
+
+    def is_served_by(self, inode: int | None) -> bool:
+        """Returns whether a node needs no copy, given the number of what it has at that path.
+
+        What is installed on a node is its own. What the user works on may be stale there, unless it
+        is one directory on a shared file system.
+        """
+        users = (Path.home(), Path.cwd(), Path(tempfile.gettempdir()))
+        if inode is None or not (self.tree and _is_under(self.path, users)):
+            return inode is not None
+        return self.path.is_dir() and inode == self.path.stat().st_ino
+
+
+@dataclass(frozen=True)
 class Shipment:
     """What a task needs on a node. One serves all the nodes of a launch.
 
     Nodes keep the trees of the `forest` for later launches. Each launch has its own copy of the
-    `checkout`, of the directories that it `writes`, and of the files that its command has `named`.
-    A directory that it has named is copied only to a node that lacks it. `python` is the
-    environment's, if that is copied.
+    `checkout`, of the directories that it `writes`, and of what else it has `named`. `python` is
+    the environment's, if that is copied.
     """
 
     forest: Forest
     checkout: Checkout | None
     writes: Sequence[Path]
-    named_files: Sequence[Path]
-    named_directories: Sequence[Tree]
-    python: str | None
+    named: Sequence[Named] = ()
+    python: str | None = None
 
     @property
     def returning(self) -> list[Path]:
@@ -74,57 +94,53 @@ def shipment_of(task: Task, contents: Contents | None) -> Shipment:
     environment = set(forest.trees)
     writes = [it for it in dict.fromkeys(task.writes) if it.is_dir()]
     own = [task.cwd, *writes]
+    data = []
     for path in task.reads:
         # Of the cache's mirrors, a checkout needs only those that it borrows objects from.
-        is_wanted = path.parent != cache_root() and not _is_under(path, own)
-        if is_wanted and (not is_private(path)):
-            if path.is_relative_to(_PACKAGE):  # Not the whole venv that it is installed in.
-                forest.plant(Tree(path) if path.is_dir() else Tree(path.parent, (path.name,)))
-            else:
-                forest.add(path)
-    files, directories = _named_by(task, forest, own)
+        if path.parent == cache_root() or _is_under(path, own) or forest.holder(path):
+            continue
+        if path.is_relative_to(_PACKAGE):  # Not the whole venv that it is installed in.
+            forest.plant(Tree(path) if path.is_dir() else Tree(path.parent, (path.name,)))
+        elif not forest.add(path):
+            data.append(path)
+    paths = {*data, *_paths_in([*task.argv, *_given_values(task)])}
+    unknown = [it for it in sorted(paths) if not (_is_under(it, own) or forest.holder(it))]
+    named = [*filter(None, map(_named, unknown))]
     for root, tree in forest.trees.items():
         if root not in environment:
             tree.needs.update(environment)
-    checkout = None
-    if not _is_under(task.cwd, writes):
-        checkout = _checkout(task.cwd, forest, own)
-    python = contents.python if contents else None
-    return Shipment(forest, checkout, writes, files, directories, python)
+    checkout = None if _is_under(task.cwd, writes) else _checkout(task.cwd, forest, own)
+    return Shipment(forest, checkout, writes, named, contents.python if contents else None)
 
 
 def _is_under(path: Path, directories: Iterable[Path]) -> bool:
     return any(map(path.is_relative_to, directories))
 
 
-def _named_by(task: Task, forest: Forest, own: Sequence[Path]) -> tuple[list[Path], list[Tree]]:
-    """Returns the files and directories that a task's command or variables name, and that nothing
-    else brings along. A Python script takes the code beside it."""
-    files: dict[Path, None] = {}
-    directories = []
-    for path in sorted(set(_paths_in([*task.argv, *task.env.values()]))):
-        known = _is_under(path, [*own, *forest.aliases]) or forest.holder(path)
-        if known or is_of_the_system(path) or is_private(path) or path == cache_root():
-            continue
-        if os.path.isdir(path):  # noqa: PTH112 - Unlike Path.is_dir, it never raises.
-            if path.is_relative_to(cache_root()):
-                continue
-            tree, is_whole = users_directory(path)
-            if not is_whole:
-                forest.left_out.append(path)
-            directories += [tree] if tree else []
-        elif os.path.isfile(path) and not _is_a_python(path):  # noqa: PTH113
-            if path.stat().st_size > MOST_BYTES:
-                forest.left_out.append(path)
-                continue
-            beside = code_in(path.parent) if path.suffix in CODE else ()
-            files |= dict.fromkeys([path, *(path.parent / it for it in beside)])
-    return list(files), directories
+def _given_values(task: Task) -> Iterator[str]:
+    """Yields the values of the task's variables, less what this machine's own have, as on PATH."""
+    for name, value in task.env.items():
+        inherited = os.environ.get(name, "").split(":") if name.endswith("PATH") else []
+        yield ":".join(it for it in value.split(":") if it not in inherited)
 
 
-def _is_a_python(path: Path) -> bool:
-    """Returns whether a file is an interpreter, which does not work without its environment."""
-    return bool(re.fullmatch(r"python[\d.]*", path.name))
+def _named(path: Path) -> Named | None:
+    """Returns what to copy for a path that a task names. A script takes the code beside it."""
+    is_the_nodes = is_of_the_system(path) or is_private(path) or is_a_hub(path)
+    # An interpreter does not work without its environment.
+    if (
+        is_the_nodes
+        or path.is_relative_to(cache_root())
+        or re.fullmatch(r"python[\d.]*", path.name)
+    ):
+        return None
+    if os.path.isdir(path):  # noqa: PTH112 - Unlike Path.is_dir, it never raises.
+        return Named(path, users_directory(path))
+    if not os.path.isfile(path):  # noqa: PTH113
+        return None
+    members = dict.fromkeys([path.name, *(code_in(path.parent) if path.suffix in CODE else ())])
+    is_small = path.stat().st_size <= MOST_BYTES
+    return Named(path, Tree(path.parent, tuple(members)) if is_small else None)
 
 
 def _paths_in(words: Iterable[str]) -> Iterator[Path]:
@@ -141,10 +157,10 @@ def _paths_in(words: Iterable[str]) -> Iterator[Path]:
 
 
 def _checkout(root: Path, forest: Forest, own: Sequence[Path]) -> Checkout:
-    tree = Tree(root)
-    if root == Path.cwd() or Path.home().resolve().is_relative_to(root):  # It is the user's own.
-        tree = users_directory(root)[0] or Tree(root, members=("",), skipped=("",))
-    for name in tree.files:
+    is_the_users = root == Path.cwd() or is_a_hub(root)
+    tree = users_directory(root) if is_the_users else Tree(root)
+    files = tree.files if tree else {}
+    for name in files:
         if name.endswith(_ALTERNATES):
             for line in (root / name).read_bytes().splitlines():
                 if (objects := Path(os.fsdecode(line))).is_relative_to(cache_root()):
@@ -153,7 +169,7 @@ def _checkout(root: Path, forest: Forest, own: Sequence[Path]) -> Checkout:
     places += [place for it in forest.trees.values() for place in it.places]
     marks = [os.fsencode(it) for it in places if not _is_under(it.parent, places)]
     plain, others = {}, []
-    for name, signature in tree.files.items():
+    for name, signature in files.items():
         if signature == DIRECTORY:
             plain[name] = signature
         elif not signature.startswith(LINK) and (digest := _digest(root / name, marks)):

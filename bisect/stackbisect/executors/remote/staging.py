@@ -28,6 +28,7 @@ from stackbisect.executors.remote.shipment import Shipment, own_files
 from stackbisect.executors.remote.store import NodeStore, Parcel
 from stackbisect.executors.remote.transfer import answering, framed
 from stackbisect.executors.remote.trees import Forest, Tree, link_target
+from stackbisect.model.wording import some_of
 from stackbisect.storage.cache.files import cache_root, content_key, remove_tree
 from stackbisect.system.archives import BadArchiveError, unpack
 from stackbisect.system.process import Command
@@ -39,13 +40,13 @@ mkdir -p {parent} && cp -RP trees/{key} {checkout} && unpack "$work/task" || exi
 : >"$work/now" && find {checkout} ! -type l -exec touch -r "$work/now" {{}} + || exit
 """
 _START = """
-remove "$work/task" "$work/ready"; mkdir "$work/task" || exit
+remove "$work/task"; mkdir "$work/task" || exit
 {files}
 for key in {keys}; do [ -d "trees/$key" ] || {{ echo "a copy has vanished" >&2; exit 1; }}; done
 touch "$work/task/.staged" "$work/now" || exit
 until [ "$work/now" -nt "$work/task/.staged" ]; do touch "$work/now" || exit; done
-: >"$work/ready"
 """
+_TRY_PYTHON = """said=$({python} -IB -c "" 2>&1) || echo "${{said:-status $?}}"\n"""
 # Not every tar takes a list of files, so they are gathered in a directory first.
 _FETCH = r"""
 remove "$work/written"; mkdir "$work/written" && cd "$work/task" || exit
@@ -61,17 +62,13 @@ class Staged:
     """A task's files on one node.
 
     `directory` is the launch's own there, for the caller's files too, except under the names
-    `task`, `uses`, `ready`, `now`, `whole` and `written`. `was_there` says that an earlier call
-    with the same key had staged the files, which are left as they are. `missing` are the paths
-    that were too large to copy whole, and that the node lacks.
+    `task`, `uses`, `now`, `whole` and `written`. `paths` has the node's path for each of ours.
     """
 
     _store: NodeStore
     _shipment: Shipment
     paths: Mapping[str, str]
     _roots: Mapping[str, str]
-    was_there: bool
-    missing: tuple[Path, ...]
 
     @property
     def directory(self) -> str:
@@ -188,44 +185,57 @@ class Staged:
 def stage(machine: Machine, shipment: Shipment, key: str) -> Staged:
     """Copies to the node what it lacks of the shipment, for the launch with this key.
 
-    Until `remove`, staging with the same key leaves the launch's files as they are, so a resumed
-    run can reattach. Raises NodeLostError if this node cannot take the files.
+    Raises NodeLostError if this node cannot take the files.
     """
-    forest, checkout = shipment.forest, shipment.checkout
-    asked = [*(it.root for it in shipment.named_directories), *forest.left_out]
-    store, present = NodeStore.open(machine, key, asked)
+    store, inodes = NodeStore.open(machine, key, [it.path for it in shipment.named])
+    try:
+        return _stage(store, shipment, inodes)
+    except BaseException:
+        store.remove_work()
+        raise
+
+
+def _stage(store: NodeStore, shipment: Shipment, inodes: Mapping[Path, int]) -> Staged:
+    name, checkout = store.machine.name, shipment.checkout
     if shipment.python and not store.runs_our_binaries:
         raise NodeLostError(
-            f"{machine.name} has an {store.processor} processor, so it cannot run what is "
-            "installed and built here.",
+            f"{name} cannot run what is installed and built here, as it is {store.processor}.",
             "Start the command on a machine of that kind.",
-            [machine.name],
+            [name],
         )
-    named = [it for it in shipment.named_directories if it.root not in present]
+    lacking = [it for it in shipment.named if not it.is_served_by(inodes.get(it.path))]
+    if missing := [str(it.path) for it in lacking if not it.tree]:
+        raise NodeLostError(
+            f"{name} does not have {some_of(missing)}, which is too large to be copied there.",
+            "Put it on the nodes at the same path.",
+            [name],
+        )
     parcels, paths, roots = _parcels(store, shipment)
-    task = f"{store.top}/{store.work}/task"
-    for path in (*shipment.named_files, *(place for it in named for place in it.places)):
-        paths.setdefault(str(path), f"{task}/named{path}")
-    roots |= {str(it.root): f"{task}/named{it.root}" for it in named}
+    task, named = f"{store.top}/{store.work}/task", [it.tree for it in lacking if it.tree]
+    paths |= {str(it.path): str(it.path) for it in shipment.named}
+    paths |= {str(place): f"{task}/named{place}" for it in named for place in it.places}
+    roots = {str(it.root): f"{task}/named{it.root}" for it in named} | roots
     for index, directory in enumerate(shipment.returning):
         paths[str(directory)] = f"{task}/{index}/{directory.name}"
-    files = 'unpack "$work/task" || exit'
+    staged, files = Staged(store, shipment, paths, roots), 'unpack "$work/task" || exit'
     if checkout:
         family = content_key("checkout", sorted(it for it in checkout.plain if "/" not in it)[:3])
-        tree_key, packer = content_key(stamp(checkout.plain)), partial(Packer, {}, {})
-        parcels.append(Parcel(tree_key, family, checkout.root, checkout.plain, packer, True))
+        key, packer = stamp(checkout.plain), partial(Packer, {}, {})
+        parcels.append(Parcel(key, family, checkout.root, checkout.plain, packer, hard_links=True))
         place = shlex.quote(paths[str(checkout.root)])
-        files = _CHECKOUT.format(parent=f"{task}/0", key=tree_key, checkout=place)
-    was_there = bool(store.ask("looking for a launch", '[ ! -e "$work/ready" ] || echo ready'))
-    missing = tuple(it for it in forest.left_out if it not in present)
-    staged = Staged(store, shipment, paths, roots, was_there, missing)
-    if not was_there:
-        store.keep(parcels)
-        if staged.python:
-            _check_python(store, staged.python, shipment)
-        script = _START.format(files=files, keys=" ".join(it.key for it in parcels))
-        archive = partial(_launch_archive, shipment, named, paths, roots)
-        store.ask("copying the task's files", script, lambda: framed(archive()))
+        files = _CHECKOUT.format(parent=f"{task}/0", key=key, checkout=place)
+    store.keep(parcels)
+    script = _START.format(files=files, keys=" ".join(it.key for it in parcels))
+    if staged.python:  # If it did not start, a revision could be blamed.
+        script += _TRY_PYTHON.format(python=shlex.quote(staged.python))
+    archive = partial(_launch_archive, shipment, named, paths, roots)
+    if said := store.ask("copying the task's files", script, lambda: framed(archive())):
+        why = " ".join(said.decode(errors="replace").strip().splitlines()[-2:])
+        raise NodeLostError(
+            f"The copy of {shipment.python} does not start on {name}: {why}.",
+            "The system's libraries are not copied. Use --runtime conda, or install them there.",
+            [name],
+        )
     return staged
 
 
@@ -234,8 +244,8 @@ def reopen(
 ) -> Staged:
     """Returns the files that an earlier run staged with this key and these `paths`. They are
     fetched into the `returning` directories, which are named as that run's were."""
-    shipment = Shipment(Forest(), None, returning, (), (), None)
-    return Staged(NodeStore.open(machine, key, ())[0], shipment, paths, {}, True, ())
+    shipment = Shipment(Forest(), None, returning)
+    return Staged(NodeStore.open(machine, key, ())[0], shipment, paths, {})
 
 
 def _parcels(
@@ -260,6 +270,9 @@ def _parcels(
     def located(trees: Sequence[Tree]) -> tuple[dict[str, str], dict[str, str]]:
         # Whatever else is written to the cache must stay inside our directory too.
         paths, roots = {str(cache_root()): f"{store.top}/cache"}, {}
+        # What is skipped, such as data, may be on the node at the same path.
+        skipped = (str(it.root / name) for it in trees for name in it.skipped if "/" not in name)
+        paths = {it: it for it in skipped} | paths
         for tree in trees:
             root = f"{store.top}/trees/{keys[tree.root]}" if tree.root in keys else str(tree.root)
             roots[str(tree.root)] = root
@@ -300,22 +313,8 @@ def _launch_archive(
         for file in files:
             name = Path(str(index), directory.name, file.relative_to(directory))
             yield from packer.member(file, str(name), follow=file == directory)
-    listed = [it for path in shipment.named_files for it in own_files(path)]
-    listed += [it for tree in named for it in (tree.root, *map(tree.root.joinpath, tree.files))]
-    followed = {*shipment.named_files, *(tree.root for tree in named)}
+    listed = [it for tree in named for it in (*tree.places, *map(tree.root.joinpath, tree.files))]
+    followed = {place for tree in named for place in tree.places}
     for file in dict.fromkeys(listed):
         yield from packer.member(file, f"named{file}", follow=file in followed)
     yield END
-
-
-def _check_python(store: NodeStore, python: str, shipment: Shipment) -> None:
-    """Raises NodeLostError unless the copy of the Python starts, so that no revision is blamed."""
-    script = f"{shlex.quote(python)} -IB -c 'import sys' 2>&1 || echo \"status $?\""
-    said = store.ask("starting Python", script).decode(errors="replace").strip().splitlines()
-    if said and said[-1].startswith("status "):
-        raise NodeLostError(
-            f"The copy of {shipment.python} does not start on {store.machine.name}: "
-            f"{' '.join(said[-3:])}.",
-            "The system's libraries are not copied. Use --runtime conda, or install them there.",
-            [store.machine.name],
-        )

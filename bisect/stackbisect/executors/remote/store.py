@@ -18,9 +18,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from stackbisect.executors.remote import listing
 from stackbisect.executors.remote.cluster import Machine, NodeLostError
@@ -29,6 +30,8 @@ from stackbisect.executors.remote.transfer import RECEIVE, NodeFullError, ask, f
 from stackbisect.executors.remote.trees import Tree
 from stackbisect.storage.cache.files import content_key
 from stackbisect.system.process import raise_if_cancelled
+
+Result = TypeVar("Result")
 
 _DAYS_KEPT = 7
 _REMOVAL_SECONDS = 60
@@ -61,7 +64,7 @@ mkdir -p {top} && cd {top} && mkdir -p trees "$work" && touch "$work" || exit
 [ -s id ] || {{ echo {token} >id.{token} && mv id.{token} id; }} || exit
 if [ -z "$(find swept -mtime -1 2>/dev/null)" ]; then touch swept; expire -mtime +{days}; fi
 pwd -P; cat id; uname -m
-for path in {paths}; do if [ -e "$path" ]; then echo yes; else echo no; fi; done
+for path in {paths}; do ls -dLi "$path" 2>/dev/null | {{ read -r inode _; echo "$inode"; }}; done
 """
 _RESERVE = """
 echo {keys} >>"$work/uses" || exit
@@ -78,8 +81,11 @@ trap 'remove "$part"' EXIT
 trap 'exit 1' HUP PIPE TERM
 mkdir "$part" && receive >"$part/gone" || exit
 if [ -n "{base}" ]; then
-    {linking} && cp -al trees/{base} "$part/{key}" 2>/dev/null ||
-        {{ remove "$part/{key}" && cp -RPp trees/{base} "$part/{key}"; }} || exit
+    if {linking}; then
+        cp -al trees/{base} "$part/{key}" 2>/dev/null
+    else  # A tree that no other launch uses is out of date, and becomes the new one.
+        ! grep -ls {base} work/*/uses | grep -qvx "$work/uses" && mv trees/{base} "$part/{key}"
+    fi || {{ remove "$part/{key}" && cp -RPp trees/{base} "$part/{key}"; }} || exit
     (cd "$part/{key}" && xargs -0 rm -rf <../gone) || exit
 fi
 mkdir -p "$part/{key}" && unpack "$part" || exit
@@ -117,8 +123,11 @@ class NodeStore:
     processor: str
 
     @classmethod
-    def open(cls, machine: Machine, name: str, paths: Sequence[Path]) -> tuple[Self, set[Path]]:
-        """Makes the directories and deletes what has expired. Returns those `paths` that exist."""
+    def open(
+        cls, machine: Machine, name: str, paths: Sequence[Path]
+    ) -> tuple[Self, dict[Path, int]]:
+        """Makes the directories and deletes what has expired. Also returns the inode number of
+        each of the `paths` that the node has."""
         work = f"work/{content_key(name, machine.name)[:12]}"
         script = _OPEN.format(
             top=shlex.quote(machine.directory) if machine.directory else _DEFAULT,
@@ -134,7 +143,7 @@ class NodeStore:
                 "Keep the copies in a directory with a plain name.",
                 [machine.name],
             )
-        present = {path for path, said in zip(paths, found, strict=False) if said == "yes"}
+        present = {path: int(it) for path, it in zip(paths, found, strict=False) if it.isdigit()}
         return cls(machine, top, identity, work, processor), present
 
     @property
@@ -146,10 +155,8 @@ class NodeStore:
         return f"cd {self.top} || exit\nwork={self.work}\n{_FUNCTIONS}{text}"
 
     def ask(self, doing: str, text: str, sent: Callable[[], Iterable[bytes]] = tuple) -> bytes:
-        """Runs a script. If the disk is full, it deletes the unused trees and tries once more."""
-        with suppress(NodeFullError):
-            return ask(self.machine, doing, self.script(text), sent())
-        return ask(self.machine, doing, self.script(f"expire\n{text}"), sent())
+        """Runs a script, to which it sends bytes, and returns what that prints."""
+        return self._with_room(lambda: ask(self.machine, doing, self.script(text), sent()))
 
     def remove_work(self) -> None:
         """Deletes the launch's directory, even after Ctrl-C. If that fails, it expires."""
@@ -187,9 +194,16 @@ class NodeStore:
                 while not turn.acquire(timeout=0.2):
                     raise_if_cancelled()
                 try:
-                    self._copy(parcel)
+                    self._with_room(partial(self._copy, parcel))
                 finally:
                     turn.release()
+
+    def _with_room(self, step: Callable[[], Result]) -> Result:
+        """Takes a step. If the disk is full, it deletes the unused trees and tries once more."""
+        with suppress(NodeFullError):
+            return step()
+        ask(self.machine, "deleting unused copies", self.script("expire"))
+        return step()
 
     def _copy(self, parcel: Parcel) -> None:
         """Copies a tree, less what the newest of its family has already."""
@@ -214,4 +228,4 @@ class NodeStore:
 
         names["linking"] = "true" if parcel.hard_links else "false"
         script = _COPY.format(base=base if theirs else "", token=os.urandom(4).hex(), **names)
-        self.ask(doing, script, lambda: chain(framed([removals]), framed(archive())))
+        ask(self.machine, doing, self.script(script), chain(framed([removals]), framed(archive())))

@@ -9,14 +9,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stackbisect.executors.remote.listing import DIRECTORY, LINK, list_files, size_in, stamp
+from stackbisect.executors.remote.listing import LINK, list_files, size_in, stamp
 from stackbisect.model.errors import InfraError
 from stackbisect.runtimes.base import Contents
 from stackbisect.storage.cache.files import cache_root
 from stackbisect.system.process import Command, run
 
 MOST_BYTES, MOST_FILES = 256 << 20, 10_000
-"""A directory of the user's that holds more is taken for data, and only its code is copied."""
+"""A directory of the user's that holds more has data in it, which is not copied."""
+_PARTS = 16
 CODE = (".py", ".sh", ".so", ".egg-info", ".dist-info")
 _SYSTEM = ("bin", "boot", "dev", "etc", "lib", "lib64", "proc", "run", "sbin", "sys", "usr")
 _ASK_PYTHON = """
@@ -70,41 +71,42 @@ class Tree:
 class Forest:
     """Gathers trees, each with those that it leads to.
 
-    `aliases` gives the real path of each that was reached through a link. `left_out` are the
-    directories that were too large to take whole.
+    `aliases` gives the real path of each that was reached through a link. `variables` are those
+    that the copy of a Python needs.
     """
 
     def __init__(self) -> None:
         self.trees: dict[Path, Tree] = {}
         self.aliases: dict[Path, Path] = {}
-        self.left_out: list[Path] = []
         self.variables: dict[str, str] = {}
 
     def holder(self, path: Path) -> Tree | None:
-        return next((it for it in self.trees.values() if it.holds(path)), None)
+        aliases = (it for it in self.aliases if path.is_relative_to(it))
+        names = [path, *(self.aliases[it] / path.relative_to(it) for it in aliases)]
+        return next((it for it in self.trees.values() if any(map(it.holds, names))), None)
 
     def add(self, path: Path, whole: bool = False) -> Tree | None:
-        """Adds the tree that holds `path`, and returns it. The system's files are left out."""
+        """Adds the tree that holds `path`, and returns it. Data and the system's files are left
+        out, unless it is wanted `whole`."""
         if found := self.holder(path):
             return found
-        if not (real := Path(os.path.realpath(path))).exists():
+        if not os.path.exists(real := Path(os.path.realpath(path))):  # noqa: PTH110
             return None
         if real != path:
             self.aliases[path] = real
-        if found := self.holder(real):
+        if found := self.holder(path):
             return found
         if root := _cache_entry_of(real) or _prefix_of(real):
             skipped = ("envs", "pkgs", "conda-bld") if (root / "conda-meta").is_dir() else ()
             return self.trees.get(root) or self.plant(Tree(root, skipped=skipped))
         if whole:
             return self.plant(Tree(real))
-        if is_of_the_system(real):
+        if is_of_the_system(real) or is_private(real):
             return None
         if not real.is_dir():
-            return self.plant(Tree(real.parent, (real.name,)))
-        tree, is_whole = users_directory(real)
-        if not is_whole:
-            self.left_out.append(real)
+            is_data = real.stat().st_size > MOST_BYTES and ".so" not in real.name
+            return None if is_data else self.plant(Tree(real.parent, (real.name,)))
+        tree = users_directory(real)
         return tree and self.plant(tree)
 
     def add_python(self, contents: Contents) -> None:
@@ -176,10 +178,10 @@ class Forest:
         """Adds a tree as it is, with those that its links lead to."""
         if before := self.trees.get(tree.root):
             members = before.members and tree.members and {*before.members, *tree.members}
-            skipped = tuple(it for it in before.skipped if it not in tree.members)
+            skipped = tuple(it for it in before.skipped or tree.skipped if it not in tree.members)
             tree = Tree(tree.root, tuple(sorted(members)), skipped, before.needs)
         self.trees[tree.root] = tree
-        for target in set(tree.link_targets()):
+        for target in sorted(set(tree.link_targets())):
             if other := self.add(target):
                 tree.needs.add(other.root)
         return self.trees[tree.root]
@@ -202,20 +204,33 @@ def is_private(path: Path) -> bool:
     return 0 < len(inner) <= 2 and inner[0].startswith(".")
 
 
-def users_directory(directory: Path) -> tuple[Tree | None, bool]:
-    """Returns what to copy of one of the user's directories, and whether that is all of it.
+def is_a_hub(directory: Path) -> bool:
+    """Returns whether all sorts of things lie in a directory, as in a home or in /tmp."""
+    hubs = (Path.home().resolve(), Path(tempfile.gettempdir()).resolve())
+    return any(it.is_relative_to(directory) for it in hubs)
 
-    Of a home directory, or of one with much in it, only the code is copied.
+
+def users_directory(directory: Path) -> Tree | None:
+    """Returns what to copy of one of the user's directories, or None if it holds only data.
+
+    Of a home directory, that is the code in it. Of a large one, it is the code and what is small.
     """
-    shared = (Path.home().resolve(), Path(tempfile.gettempdir()).resolve())
-    if not any(it.is_relative_to(directory) for it in shared):
-        skipped = _skipped_if_small(directory)
-        if skipped is not None:
-            return Tree(directory, skipped=skipped), True
+    if is_a_hub(directory):
+        members = code_in(directory)
+        return Tree(directory, members) if members else None
     if (directory / "__init__.py").exists():
-        return Tree(directory, skipped=(".git",)), True
-    members = code_in(directory)
-    return Tree(directory, members) if members else None, False
+        return Tree(directory, skipped=(".git",))
+    if (skipped := _skipped_if_small(directory, 1)) is not None:
+        return Tree(directory, skipped=skipped)
+    children, code = sorted(directory.glob("*")), code_in(directory)
+    if len(children) > MOST_FILES // _PARTS:
+        return Tree(directory, code) if code else None
+    unwanted = []
+    for child in (it for it in children if it.name not in code):
+        inner = None if _is_not_source(child) else _skipped_if_small(child, _PARTS)
+        unwanted += [child.name] if inner is None else [f"{child.name}/{it}" for it in inner]
+    tree = Tree(directory, skipped=tuple(unwanted))
+    return tree if any(it.endswith(CODE) for it in tree.files) else None
 
 
 def code_in(directory: Path) -> tuple[str, ...]:
@@ -227,31 +242,36 @@ def code_in(directory: Path) -> tuple[str, ...]:
     )
 
 
-def _skipped_if_small(directory: Path) -> tuple[str, ...] | None:
-    """Returns what a check does not need of a directory, or None if the rest is too large."""
-    skipped, size, files = [], 0, 0
-    for top, folders, names in os.walk(directory):
+def _skipped_if_small(path: Path, parts: int) -> tuple[str, ...] | None:
+    """Returns what a check does not need under a path, or None if the rest is more than one of so
+    many parts of what may be copied."""
+    skipped, size, files = [], path.lstat().st_size * (not path.is_dir()), 0
+    for top, folders, names in () if path.is_symlink() else os.walk(path):
         inner = [Path(top, it) for it in folders]
         unwanted = [it for it in inner if _is_not_source(it)]
-        skipped += [str(it.relative_to(directory)) for it in unwanted]
+        skipped += [str(it.relative_to(path)) for it in unwanted]
         folders[:] = [it.name for it in inner if it not in unwanted]
-        signatures = list_files(top, names, ()) if names else {}
-        size += sum(size_in(it) for it in signatures.values() if it != DIRECTORY)
+        size += sum(map(size_in, list_files(top, names, ()).values())) if names else 0
         files += len(names) + len(folders)
-        if size > MOST_BYTES or files > MOST_FILES:
+        if size > MOST_BYTES // parts or files > MOST_FILES // parts:
             return None
-    return tuple(sorted(skipped))
+    return tuple(sorted(skipped)) if size <= MOST_BYTES // parts else None
 
 
-def _is_not_source(directory: Path) -> bool:
-    return directory.name.startswith(".") or directory == cache_root() or _is_prefix(directory)
+def _is_not_source(path: Path) -> bool:
+    """Returns whether a path is a hidden directory, an environment, the cache or a run."""
+    is_hidden = path.name.startswith(".") and path.is_dir()
+    is_ours = path == cache_root() or os.path.exists(path / "journal.jsonl")  # noqa: PTH110
+    return is_hidden or is_ours or _is_prefix(path)
 
 
 def _cache_entry_of(path: Path) -> Path | None:
+    """Returns the entry of the cache, or the checkout in it, that holds a path."""
     root = cache_root()
     parts = path.relative_to(root).parts if path.is_relative_to(root) else ()
-    entry = root.joinpath(*parts[:2])
-    return entry if len(parts) >= 2 and entry.is_dir() else None
+    depth = 3 if parts[:1] == ("work",) else 2
+    entry = root.joinpath(*parts[:depth])
+    return entry if len(parts) >= depth and entry.is_dir() else None
 
 
 def _prefix_of(path: Path) -> Path | None:
@@ -273,20 +293,15 @@ def _is_python_script(path: Path) -> bool:
     return line.startswith(b"#!") and b"python" in line
 
 
-_facts: dict[tuple[str, str], Any] = {}
-
-
 def _facts_of(python: str, contents: Contents) -> Any:
-    """Asks a Python where its files are."""
-    if (python, contents.key) not in _facts:
-        env = {**contents.variables, "PYTHONDONTWRITEBYTECODE": "1"}
-        if python == contents.under:  # The overlay's variables would divert it.
-            env["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
-        asked = run(Command([python, "-c", _ASK_PYTHON], 120, Path("/"), env, sealed=True))
-        if not asked.ok:
-            raise InfraError(
-                f"{python} cannot be copied to a node, as it does not start: {asked.last_lines(2)}",
-                "Mend that Python, or use --runtime conda.",
-            )
-        _facts[python, contents.key] = json.loads(asked.output.splitlines()[-1])
-    return _facts[python, contents.key]
+    """Asks a Python where its files are. A build may install into it, so the answer is not kept."""
+    env = {**contents.variables, "PYTHONDONTWRITEBYTECODE": "1"}
+    if python == contents.under:  # The overlay's variables would divert it.
+        env["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
+    asked = run(Command([python, "-c", _ASK_PYTHON], 120, Path("/"), env, sealed=True))
+    if not asked.ok:
+        raise InfraError(
+            f"{python} cannot be copied to a node, as it does not start: {asked.last_lines(2)}",
+            "Mend that Python, or use --runtime conda.",
+        )
+    return json.loads(asked.output.splitlines()[-1])
