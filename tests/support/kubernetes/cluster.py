@@ -58,7 +58,9 @@ class Kubernetes:
             cleanup.callback(relay.close)
         self.store = f"{self._registry.address}/team/stacks"
         self.variables = {"KUBECONFIG": str(directory / "kubeconfig")}
-        shared = (site_of(self.python) / "shared.pth").read_text().splitlines()
+        # Whole venvs, so that stackbisect finds them alike and copies none of them into a pod.
+        sites = (site_of(self.python) / "shared.pth").read_text().splitlines()
+        shared = [str(Path(site).parents[2]) for site in sites]
         paths = ["/usr", sys.base_prefix, str(directory / "venv"), *shared]
         outside = [path for path in paths if not path.startswith("/usr/")]
         self._volumes = {f"machine-{at}": it for at, it in enumerate(dict.fromkeys(outside))}
@@ -112,6 +114,11 @@ class Kubernetes:
 
     def pods(self):
         return self.admin("GET", f"{CORE}/pods")["items"]
+
+    def empty_dirs(self, name):
+        """Returns where this machine has each pod's emptyDir of this name, by the pod's UID."""
+        found = self.directory.glob(f"*/lib/kubelet/pods/*/volumes/kubernetes.io~empty-dir/{name}")
+        return {path.parents[2].name: path for path in found}
 
     def run(self, *argv, on):
         """Runs a program of this machine in a node's network, whose link is eth0."""
