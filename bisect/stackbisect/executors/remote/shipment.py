@@ -128,17 +128,14 @@ def _named(path: Path) -> Named | None:
     """Returns what to copy for a path that a task names. A script takes the code beside it."""
     is_the_nodes = is_of_the_system(path) or is_private(path) or is_a_hub(path)
     # An interpreter does not work without its environment.
-    if (
-        is_the_nodes
-        or path.is_relative_to(cache_root())
-        or re.fullmatch(r"python[\d.]*", path.name)
-    ):
+    if is_the_nodes or re.fullmatch(r"python[\d.]*", path.name):
         return None
     if os.path.isdir(path):  # noqa: PTH112 - Unlike Path.is_dir, it never raises.
-        return Named(path, users_directory(path))
+        return None if path.is_relative_to(cache_root()) else Named(path, users_directory(path))
     if not os.path.isfile(path):  # noqa: PTH113
         return None
-    members = dict.fromkeys([path.name, *(code_in(path.parent) if path.suffix in CODE else ())])
+    is_a_script = path.suffix in CODE and not path.is_relative_to(cache_root())
+    members = dict.fromkeys([path.name, *(code_in(path.parent) if is_a_script else ())])
     is_small = path.stat().st_size <= MOST_BYTES
     return Named(path, Tree(path.parent, tuple(members)) if is_small else None)
 
