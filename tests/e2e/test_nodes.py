@@ -88,6 +88,14 @@ class TestOverSsh:
         assert named(nodes()) == [(["gpu1", "gpu4"], "node/allreduce", "slow")]
 
 
+def test_a_command_that_fails_only_at_scale_is_halved(ssh_fleet, tmp_path):
+    fleet = ssh_fleet(*(Host(f"gpu{it}") for it in range(1, 7)))
+    command = '[ "$NNODES" -lt 3 ] || [ "$(hostname)" != gpu5 ]'
+    flags = ["--ssh=gpu[1-6]", "--run", command, "--min-nodes=3"]
+    ran = stackbisect("nodes", *flags, out=tmp_path / "out", env=fleet.variables)
+    assert named(ran) == [("gpu5", "run", "wrong")]
+
+
 class TestOnKubernetes:
     @pytest.fixture
     def cluster(self, cache_for_tests):

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     one, add = group.add_mutually_exclusive_group().add_argument, group.add_argument
     one("--probe", action="append", metavar="NAME", help=options.PROBE_HELP)
     one("--script", type=Path, metavar="FILE", help="a Python script, run on each rank")
-    one("--run", metavar="CMD", help="a shell command, started on each group's first node")
+    one("--run", metavar="CMD", help="a shell command; on Slurm it runs its own srun")
     add("--metric", type=options.regex, metavar="REGEX", help="compare its group's value too")
     add("--better", choices=[it.value for it in Better], help="where the metric has no unit")
     add("--matrix", metavar="FILE", help="also the probes that this matrix declares")
@@ -200,6 +200,7 @@ def conclude(found: FleetResult, directory: Path, terminal: Terminal) -> ExitCod
     if _needs_more_nodes(found):
         lines.append("If the job cannot run on so few nodes, give --min-nodes.")
     lines += [""] + [f"not tested: {it}" for it in found.gaps[:_MOST_SHOWN]]
+    lines += [f"hardware: {it}" for it in found.mixed[:_MOST_SHOWN]]
     lines += [f"{what}: {text}" for what, text in found.advice]
     lines += [found.coverage, f"report: {directory / PAGE}"]
     terminal.answer = Answer(f"{found.outcome}: {found.headline}", lines)

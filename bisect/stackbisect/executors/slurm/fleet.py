@@ -1,6 +1,7 @@
 """Slurm as a `Fleet`: each task is a job on the chosen nodes, with the stack that they have."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -46,6 +47,8 @@ class SlurmFleet:
         self._submitter: Submitter = (
             Allocation(nodes, progress) if inside else Queue(file.queue_seconds, progress)
         )
+        held = os.environ.get("SLURM_GPUS_ON_NODE", "") if inside else ""
+        self._most_gpus = int(held) if held.isdecimal() else sys.maxsize
         self._submitter.check(Request(file, nodes))
         self._spools: dict[Path, JobSpool] = {}
         remember_hosts(self.node_names())
@@ -105,7 +108,7 @@ class SlurmFleet:
         gpus = 0 if on_cpus else group.gpus_each
         if gpus is None:
             counts = sorted((node.gpus for node in nodes), reverse=True)
-            gpus = counts[group.size - 1]
+            gpus = min(counts[group.size - 1], self._most_gpus)
         pool = self._file if gpus or group.names else self._file.cpu_pool
         if group.alone and not any(it.startswith("--exclusive") for it in pool.options):
             pool = pool.model_copy(update={"options": (*pool.options, "--exclusive")})

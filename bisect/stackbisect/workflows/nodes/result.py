@@ -255,6 +255,15 @@ class FleetResult:
     def kinds(self) -> dict[str, str]:
         return {node: kind for it in reversed(self.launches) for node, kind in it.kinds.items()}
 
+    @property
+    def mixed(self) -> list[str]:
+        """A line for each kind of hardware, the rarest first, if there are several."""
+        nodes: dict[str, list[str]] = defaultdict(list)
+        for node, kind in self.kinds.items():
+            nodes[kind].append(node)
+        ordered = sorted(nodes.items(), key=lambda it: len(it[1])) if len(nodes) > 1 else []
+        return [f"{kind}: {compressed(its)}" for kind, its in ordered]
+
     @cached_property
     def _numbers(self) -> dict[int, int]:
         return {id(it): number for number, it in enumerate(self.launches)}
@@ -393,6 +402,7 @@ def build_result(found: FleetResult) -> Result:
         ),
         Section("Of no single node", tuple(it[0] for it in found.widespread)),
         Section("To keep off them", listing="\n".join(it for _, it in found.advice)),
+        Section("Hardware", tuple(found.mixed)),
         Section("Not tested", tuple(found.gaps)),
         *(
             Section(f"What sets a node apart, {number}", table=differences_table(*each))
