@@ -12,10 +12,11 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from tests.support.commands import STACKBISECT
-from tests.support.job_logs import Job, log_of
+from tests.support.job_logs import Job, Node, log_of
 
 GOAL = 50  # Megabytes a second.
 _GOOD = Job(tuple(f"gpu{it}" for it in range(32)), per_node=8)
@@ -23,8 +24,13 @@ _BAD = Job(tuple(f"node{it}" for it in range(32)), per_node=8, seed=1)
 _GREP = "NCCL (WARN|version)|Using network| via |set by environment|Error|Watchdog"
 
 
-def _communicators(turn: int, launcher: str = "none") -> str:
-    return log_of(_BAD, launcher=launcher).replace("comm 0x55", f"comm 0x{turn:x}")
+@cache
+def _start(launcher: str, channels: int) -> str:
+    return log_of(replace(_BAD, node=Node(channels=channels)), launcher=launcher)
+
+
+def _communicators(turn: int, launcher: str = "none", channels: int = 16) -> str:
+    return _start(launcher, channels).replace("comm 0x55", f"comm 0x{turn:x}")
 
 
 def _collectives(turn: int) -> str:
@@ -33,7 +39,8 @@ def _collectives(turn: int) -> str:
 
 
 _LOGS: dict[str, Callable[[int], str]] = {
-    "communicators, made again and again": _communicators,
+    "communicators of 16 channels, made again and again": _communicators,
+    "the same, of 2 channels": lambda turn: _communicators(turn, channels=2),
     "the same, with Ray's colours": lambda turn: _communicators(turn, "ray"),
     "the same, as Docker's JSON": lambda turn: _communicators(turn, "docker"),
     "a line for each collective": _collectives,

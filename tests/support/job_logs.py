@@ -19,6 +19,7 @@ class Node:
     plugin: str = ""
     variables: tuple[tuple[str, str], ...] = (("NCCL_IB_TIMEOUT", "22"),)
     link: str = "NVL"
+    channels: int = 2
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Job:
         shared = "direct shared memory" if minor < 13 else "SHM/direct/direct"
         inside = ("P2P/IPC" if minor < 19 else "P2P/CUMEM") if node.p2p else shared
         gdr = "/GDRDMA" * (node.gdr and network != "Socket")
-        for channel in range(2):
+        for channel in range(node.channels):
             ends = f"Channel {channel:02}{'/0' * (minor >= 12)} : {rank}[{device}] -> 1[1]"
             yield f"{ends} via {inside}"
             if self.hosts[1:]:

@@ -14,7 +14,7 @@ import pytest
 import zstandard
 
 from stackbisect.suite.main import RESULT_MARK
-from stackbisect.workflows.job_logs import stream
+from stackbisect.workflows.job_logs import nccl_info, stream
 from stackbisect.workflows.job_logs.job import read_job
 from stackbisect.workflows.job_logs.run import compare_jobs
 from tests.support import in_process
@@ -205,6 +205,7 @@ def test_the_size_of_a_block_changes_nothing(compared, monkeypatch):
     text = log_of(ON_SOCKETS, [*loses(but(3), "node7"), *torchrun_reports(3, -9)])
     whole = compared(text)
     monkeypatch.setattr(stream, "_BLOCK", 700)
+    monkeypatch.setattr(nccl_info, "_BYTES_TO_SETTLE", 3000)
     assert compared(text) == whole
 
 

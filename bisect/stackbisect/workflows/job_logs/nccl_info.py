@@ -64,6 +64,10 @@ _NIC = re.compile(r"\[\d+\](\S+?):(\d+)/(IB|RoCE)")
 # The part of an interface's name that is made anew on each host.
 _GENERATED = re.compile(r"(?<=veth)\w+|(?<=br-)\w+|(?<=cali)\w+|(?<=enx)\w+|(?<=lxc)\w+")
 _NETWORK_AND_MORE = re.compile(r"^(Using network [\w ]+).*")
+_DIRECTIONS = {b"nd]": b"send ", b"ve]": b"receive "}
+_NO_TRANSPORT = b"a list of ranks"
+_FIRST = (b"NCCL_", b"Boot")  # What a process says before anything that would make it known.
+_BYTES_TO_SETTLE = 1 << 21
 _NETWORKS = ("IB", "IBext", "Socket", "Libfabric", "AWS Libfabric")
 
 
@@ -141,7 +145,7 @@ _OPEN: tuple[_Rule, ...] = (
     (r"NET/OFI Selected [Pp]rovider is ([\w;]+)", lambda it: [(Fact.PROVIDER, it[1])]),
     (r"TUNER/Plugin: Using (?:tuner plugin )?([\w-]+)", lambda it: [(Fact.TUNER, it[1])]),
     (r"(NCCL_\w+) set (?:by environment )?to (.+)", lambda it: [(it[1], it[2])]),
-    (r"(send|receive)\] via NET/([^/]+)/\d+(?:\(\d+\))?((?:/[\w()]+)*)$", _between_nodes),
+    (r"(send|receive) NET/([^/]+)/\d+(?:\(\d+\))?((?:/[\w()]+)*)$", _between_nodes),
     (
         r"P2P/(IPC|CUMEM|MNNVL|direct pointer)(?:/\w+)*$",
         lambda it: ((Fact.WITHIN, "P2P"), (Fact.P2P, it[1])),
@@ -180,41 +184,52 @@ class InfoReader:
         self._tallies: dict[Reading, dict[str, int]] = {}
         self._by_message: dict[bytes, dict[str, int]] = {}
         self._torn: set[tuple[str, bytes]] = set()
+        self._settled: set[bytes] = set()
+        self._hosts: set[str] = set()
+        self._bytes = 0
         self._nodes: dict[int, int] = {}
 
     def read(self, text: bytes, file: int, now: int) -> None:
         """Reads lines that end in newlines. `now` is the number of errors before them."""
         for version in set(_BARE_VERSION.findall(text)):
             self._tally_of(version)[""] = 1
-        self._read_messages(text, file, now)
-
-    def _read_messages(self, text: bytes, file: int, now: int) -> None:
-        subject_of, by_header, by_message = _SUBJECTS.get, self._by_header, self._by_message
+        # In a long log, most lines only repeat what every host has said.
+        self._bytes += len(text)
+        if self._bytes > _BYTES_TO_SETTLE:
+            self._bytes, hosts = 0, len(self._hosts)
+            each = self._by_message.items()
+            self._settled.update(
+                it for it, tally in each if len(tally) >= hosts and not it.startswith(_FIRST)
+            )
         # Each piece has the message of one line, and ends with the header of the next.
-        for before, piece in pairwise(text.split(_MARK)):
+        self._read_messages(text.split(_MARK), file, now)
+
+    def _read_messages(self, pieces: list[bytes], file: int, now: int) -> None:
+        subject_of, by_header, settled = _SUBJECTS.get, self._by_header, self._settled
+        for before, piece in pairwise(pieces):
             subject = subject_of(piece[:4])
             if not subject:
+                continue
+            message, is_whole, _ = piece.partition(b"\n")
+            if subject == _CHANNEL:  # Its ranks would make each one distinct.
+                ends, _, via = message.rpartition(b" via ")
+                message = _DIRECTIONS.get(ends[-3:], b"") + via if ends else _NO_TRANSPORT
+            if message in settled:
                 continue
             words = before.rsplit(None, 2)
             header = words[-2] if len(words) > 1 else b""
             process = by_header.get(header) or self._process(header, before, file, now)
             process.lines += 1
-            message, is_whole, _ = piece.partition(b"\n")
-            if subject == _CHANNEL:  # Its ranks would make each one distinct.
-                message = message.rpartition(b" [" if b" [" in message else b" via ")[2]
-            elif subject == _OF_COMMUNICATOR:
+            if subject == _OF_COMMUNICATOR:
                 self._read_communicator(process, before, message, now)
-                continue
-            elif subject == _START:
-                process.began = True
             # The graphs of later communicators depend on who is in them.
-            elif subject == _GRAPH and (process.last_initialised is not None or not process.began):
-                continue
-            if is_whole:
-                tally, host = by_message.get(message) or self._tally_of(message), process.host
-                tally[host] = tally.get(host, 0) + 1
-            elif subject != _CHANNEL:
-                self._keep_torn(process.host, message)
+            elif subject != _GRAPH or (process.began and process.last_initialised is None):
+                process.began |= subject == _START
+                if is_whole:
+                    tally = self._by_message.get(message) or self._tally_of(message)
+                    tally[process.host] = tally.get(process.host, 0) + 1
+                elif subject != _CHANNEL:
+                    self._keep_torn(process.host, message)
 
     def _process(self, header: bytes, before: bytes, file: int, now: int) -> Process:
         """Returns the process of a header that is new, as that of each new thread is."""
@@ -228,6 +243,9 @@ class InfoReader:
             tags = tags_of(line[: line.rfind(found[0])].decode(errors="replace"), file)
             process = self._processes.get(found[1].decode(), int(found[2]), now, tags)
         process = process or self._nameless
+        if process.host not in self._hosts and process is not self._nameless:
+            self._hosts.add(process.host)
+            self._settled.clear()
         self._by_header[header] = self._by_header[of_process] = process
         return process
 
@@ -254,6 +272,7 @@ class InfoReader:
             return {}
         if len(self._by_message) >= _MOST_REMEMBERED:
             self._by_message.clear()
+            self._settled.clear()
         reading = _parse(message.decode(errors="replace"))
         has_room = reading in self._tallies or len(self._tallies) < _MOST_READINGS
         self._by_message[message] = self._tallies.setdefault(reading, {}) if has_room else {}

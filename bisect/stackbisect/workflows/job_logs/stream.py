@@ -25,6 +25,7 @@ _BLOCK = 1 << 20
 _START = 1 << 16  # So much of a file shows its form.
 _OVERLAP = 4096  # A line that is longer than a block is read in pieces that share this much.
 _SNIFFED_BLOCKS, _SNIFFED_FILES = 64, 50
+_LONGEST_RESULT = 4 << 20
 _MOST_FILES = 100_000
 _NAMED_AS_A_LOG = re.compile(r"\.(?:log|out|err)(?:\.\d+)?$|\.(?:gz|bz2|xz|zst)$")
 _NOT_OF_LOGS = (RESULT, "journal.jsonl", "pyvenv.cfg", "conda-meta")
@@ -84,10 +85,21 @@ def _holds_a_log(file: Path, is_named_so: bool) -> bool:
     with suppress(UsageError, CutShortError):
         for block in islice(blocks_of(file), _SNIFFED_BLOCKS):
             start += block.text[: _START - len(start)]
-            if _SAVED_RESULT.match(start) or RESULT_MARK.encode() in block.text:
+            if _SAVED_RESULT.match(start):
                 return False
             has_lines = has_lines or bool(_OF_NCCL.search(block.text))
+            if has_lines and len(start) == _START:
+                break
+        if _ends_with_a_result(file):
+            return False
     return is_named_so if has_lines == bool(_OF_PACKAGES.search(start)) else has_lines
+
+
+def _ends_with_a_result(file: Path) -> bool:
+    """Returns whether the file is the suite's output, which may hold NCCL's log too."""
+    with file.open("rb") as stream:
+        stream.seek(max(file.stat().st_size - _LONGEST_RESULT, 0))
+        return RESULT_MARK.encode() in stream.read(_LONGEST_RESULT)
 
 
 def files_of(path: Path) -> list[Path]:
