@@ -7,48 +7,37 @@ It guesses from the repository's files how it is built and tested, and fills in 
 import json
 import os
 import re
-import shutil
-import sys
-import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
-from typing import Any
 
 import jinja2
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from stackbisect.builds.backend import Declared, ask_backend
+from stackbisect.builds.requirements import PythonProject, parsed, text_of
 from stackbisect.config import versions
 from stackbisect.config.cell import Cell
 from stackbisect.config.matrix import load_matrix
-from stackbisect.config.project import Project, load_project
+from stackbisect.config.project import load_project
 from stackbisect.config.tables import cuda_table, system_table, torch_table
 from stackbisect.model.errors import StackbisectError, UsageError
 from stackbisect.model.progress import Progress
 from stackbisect.runtimes.host import HostRuntime
 from stackbisect.sources.contents import shipped_sources
 from stackbisect.sources.repository import Repository
-from stackbisect.sources.source import open_source
 from stackbisect.storage.cache.files import (
     cache_directory,
     content_key,
-    work_directory,
     write_atomically,
 )
 from stackbisect.system.resources import shipped
-from stackbisect.system.text import decode
 
 _MAKEFILES = ("GNUmakefile", "makefile", "Makefile")
 _GCCS = ("11", "13")
-_ASKED_FOR = frozenset(["dependencies", "optional-dependencies", "requires-python"])
-_OF_PACKAGING = re.compile(r"setup\.(py|cfg)|pyproject\.toml|.*requirements.*\.(txt|in)")
-_EXTRA = re.compile(r'extra == "([^"]*)"')
-_FOR_TESTS = ("test", "tests", "testing", "dev")
 
 
 class BuildKind(Enum):
@@ -118,25 +107,30 @@ def plan_starter(top: Path, build: str | None, check: str | None, progress: Prog
             cuda=[default.cuda, "none"],
             gpu=[gpu.name for gpu in default.gpus],
         )
-    declared = Declared() if kind in (BuildKind.MAKE, BuildKind.CMAKE) else _declared(top, progress)
-    needs = _of_extra(declared.requirements, "")
-    starter = replace(
-        starter, imports=sorted({canonicalize_name(it.name) for it in needs if _applies(it)})
-    )
+    project, needs = PythonProject(top), []
+    if kind not in (BuildKind.MAKE, BuildKind.CMAKE):
+        try:
+            project.ask_backend(progress)
+        except StackbisectError as error:
+            progress.say(
+                f"warning: the build backend names no dependencies, so add them to {PROJECT_FILE}: "
+                f"{error.cause}"
+            )
+        needs = project.to_run()
+        here = {canonicalize_name(it.name) for it in needs if not it.marker or it.marker.evaluate()}
+        starter = replace(starter, imports=sorted(here))
     if re.search(r"\b(py\.?test|unittest)\b", starter.check or ""):
-        needs += _for_tests(top, declared)
+        needs += project.to_test()
     if kind is BuildKind.PYTHON:
-        needs += _parsed(declared.for_building or ["setuptools"])
+        needs += parsed(project.declared.for_building or ["setuptools"])
     names = {canonicalize_name(it.name) for it in needs}
     if "setuptools" in names and "wheel" not in names:  # setuptools before 70.1 needs it.
         needs.append(Requirement("wheel"))
-    needs += _parsed(["pytest"] * bool(re.search(r"\bpytest\b", starter.check or "")))
-    torch, pythons = _torch_and_pythons(needs, _pythons(declared.python))
+    needs += parsed(["pytest"] * bool(re.search(r"\bpytest\b", starter.check or "")))
+    torch, pythons = _torch_and_pythons(needs, _pythons(project.declared.python))
     # pip installs neither a shipped project, which is built from source, nor torch as an axis.
-    left_out = {load_project(name).pypi for name in shipped_sources()} | (
-        {"torch"} if torch else set()
-    )
-    left_out.add(_own_name(top))  # An extra may name another of the same package.
+    left_out = {load_project(name).pypi for name in shipped_sources()}
+    left_out |= {project.name, *(["torch"] if torch else [])}
     pip = {str(it) for it in needs if canonicalize_name(it.name) not in left_out}
     starter = replace(starter, pip=sorted(pip), torch=torch, python=pythons[:1])
     if Repository(top).ask("ls-files", "*.cu"):
@@ -151,18 +145,10 @@ def _fork_of(top: Path) -> str | None:
     return next((name for name, paths in sources if all((top / it).exists() for it in paths)), None)
 
 
-def _is_python_package(top: Path) -> bool:
-    # Many projects have a pyproject.toml or a setup.cfg only for their tools' settings.
-    has_tables = {"project", "build-system"} & _pyproject(top).keys()
-    return (
-        (top / "setup.py").is_file() or bool(has_tables) or "[metadata]" in _text(top / "setup.cfg")
-    )
-
-
 def _kind(top: Path) -> BuildKind:
     if _fork_of(top):
         return BuildKind.FORK
-    if _is_python_package(top):
+    if PythonProject(top).is_package:
         return BuildKind.PYTHON
     if (top / "CMakeLists.txt").is_file():
         return BuildKind.CMAKE
@@ -173,148 +159,15 @@ def _kind(top: Path) -> BuildKind:
 
 def _check(top: Path, kind: BuildKind) -> str | None:
     if kind in (BuildKind.MAKE, BuildKind.COMMAND):
-        rules = "\n".join(_text(top / name) for name in _MAKEFILES)
+        rules = "\n".join(text_of(top / name) for name in _MAKEFILES)
         target = re.search(r"^(check|test)\s*:(?!=)", rules, re.MULTILINE)
         return f"make {target[1]}" if target else None
     if kind is BuildKind.CMAKE:
-        enables = re.search(
-            r"(?i)enable_testing|include\s*\(\s*CTest", _text(top / "CMakeLists.txt")
-        )
+        lists = text_of(top / "CMakeLists.txt")
+        enables = re.search(r"(?i)enable_testing|include\s*\(\s*CTest", lists)
         return "ctest --test-dir build --output-on-failure" if enables else None
     has_tests = Repository(top).ask("ls-files", "test_*.py", "*/test_*.py", "*_test.py")
     return "pytest" if has_tests and kind in (BuildKind.PYTHON, BuildKind.NOTHING) else None
-
-
-def _text(file: Path) -> str:
-    return decode(file.read_bytes()) if file.is_file() else ""
-
-
-def _pyproject(top: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(_text(top / "pyproject.toml"))
-    except tomllib.TOMLDecodeError as error:
-        cause = f"{top / 'pyproject.toml'} is not valid TOML: {error}."
-        raise UsageError(cause, "Correct it.") from error
-
-
-def _listed(pyproject: dict[str, Any], table: str, key: str) -> list[str]:
-    value = pyproject[table].get(key, []) if isinstance(pyproject.get(table), dict) else []
-    return [str(it) for it in value] if isinstance(value, list) else [str(value)]
-
-
-def _table(pyproject: dict[str, Any], name: str) -> dict[str, Any]:
-    table = pyproject.get(name)
-    return table if isinstance(table, dict) else {}
-
-
-def _own_name(top: Path) -> str:
-    return canonicalize_name(str(_table(_pyproject(top), "project").get("name", "")))
-
-
-def _declared(top: Path, progress: Progress) -> Declared:
-    """Returns what the project needs: from pyproject.toml if that says it all, and else from its
-    build backend. Where neither names a package, requirements.txt is read.
-    """
-    pyproject = _pyproject(top)
-    project = _table(pyproject, "project")
-    extras = _table(project, "optional-dependencies")
-    declared = Declared(
-        [
-            *_listed(pyproject, "project", "dependencies"),
-            *(
-                _in_extra(it, extra)
-                for extra in extras
-                for it in _parsed(_listed(project, "optional-dependencies", extra))
-            ),
-        ],
-        _listed(pyproject, "build-system", "requires"),
-        ",".join(_listed(pyproject, "project", "requires-python")),
-    )
-    is_dynamic = _ASKED_FOR.intersection(_listed(pyproject, "project", "dynamic"))
-    if _is_python_package(top) and (is_dynamic or not project):
-        try:
-            with progress.activity("asking the build backend for the dependencies"):
-                declared = _from_backend(top, progress)
-        except StackbisectError as error:
-            progress.say(
-                f"warning: the build backend names no dependencies, so add them to {PROJECT_FILE}: "
-                f"{error.cause}"
-            )
-    if _of_extra(declared.requirements, ""):
-        return declared
-    return replace(
-        declared, requirements=[*declared.requirements, *_lines(top / "requirements.txt")]
-    )
-
-
-def _from_backend(top: Path, progress: Progress) -> Declared:
-    """Asks the backend in a copy of the working tree, since it writes where it runs."""
-    source = open_source(Project(name="project"), progress, str(top))
-    with work_directory() as work:
-        source.check_out(source.resolve(None), copy := work / top.name)
-        for name in Repository(top).records(
-            "ls-files", "--cached", "--others", "--exclude-standard"
-        ):
-            if _OF_PACKAGING.fullmatch(name) and (top / name).is_file():  # It may be uncommitted.
-                (copy / name).parent.mkdir(parents=True, exist_ok=True)
-                (copy / name).unlink(missing_ok=True)
-                shutil.copyfile(top / name, copy / name)
-        return ask_backend(
-            copy, shutil.which("python") or shutil.which("python3") or sys.executable
-        )
-
-
-def _in_extra(requirement: Requirement, extra: str) -> str:
-    plain, _, marker = str(requirement).partition(";")
-    return f"{plain}; {f'({marker}) and ' if marker else ''}extra == {json.dumps(extra)}"
-
-
-def _of_extra(requirements: Iterable[str], extra: str) -> list[Requirement]:
-    """Returns the requirements of an extra, or with "" those of none, with their other markers."""
-    found = []
-    for requirement in _parsed(requirements):
-        plain, _, marker = str(requirement).partition(";")
-        extras = [str(canonicalize_name(it)) for it in _EXTRA.findall(marker)]
-        if extra in (extras or [""]):
-            rest = _EXTRA.sub("", marker).strip().removesuffix(" and").removeprefix("and ")
-            found += _parsed([f"{plain}; {rest}" if rest else plain]) or _parsed([plain])
-    return found
-
-
-def _for_tests(top: Path, declared: Declared) -> list[Requirement]:
-    """Returns the packages of the extra, the dependency group or the file that is for tests."""
-    groups = _table(_pyproject(top), "dependency-groups")
-    for name in _FOR_TESTS:
-        listed = [it for it in _listed({"": groups}, "", name) if not it.startswith("{")]
-        files = (f"requirements-{name}", f"requirements_{name}", f"requirements/{name}")
-        listed += [
-            line for it in (*files, f"{name}-requirements") for line in _lines(top / f"{it}.txt")
-        ]
-        if found := [*_of_extra(declared.requirements, name), *_parsed(listed)]:
-            own = (it for it in found if canonicalize_name(it.name) == _own_name(top))
-            named = [canonicalize_name(extra) for it in own for extra in it.extras]
-            return [
-                *found,
-                *(it for extra in named for it in _of_extra(declared.requirements, extra)),
-            ]
-    return []
-
-
-def _applies(requirement: Requirement) -> bool:
-    return requirement.marker is None or requirement.marker.evaluate()
-
-
-def _lines(file: Path) -> list[str]:
-    return [line.partition(" #")[0] for line in _text(file).splitlines()]
-
-
-def _parsed(lines: Iterable[str]) -> list[Requirement]:
-    """Parses requirement lines, and skips comments, pip's options and URLs."""
-    found = []
-    for line in lines:
-        with suppress(InvalidRequirement):
-            found.append(Requirement(line.removesuffix("\\").strip()))
-    return [requirement for requirement in found if not requirement.url]
 
 
 def _pythons(required: str) -> list[str]:
