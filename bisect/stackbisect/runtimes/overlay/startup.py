@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 # A search inside a package names a directory here, which has the subjects' modules in place of the
 # overlay's own. The name of each module that is imported from it is added to `IMPORTED` beside it.
 TREE, IMPORTED = "STACKBISECT_PACKAGE_TREE", "imported"
+TREE_OF = "STACKBISECT_PACKAGE"  # Whose tree it is. That of a follower leaves the subjects alone.
 
 
 class Plan:
@@ -52,7 +53,8 @@ class _FromTheOverlay:
     """Finds the packages under test in the overlay alone, and not in a checkout on the path."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._tree = plan, os.environ.get(TREE)
+        is_of_a_subject = os.environ.get(TREE_OF) in plan.subjects
+        self._plan, self._tree = plan, os.environ.get(TREE) if is_of_a_subject else None
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None

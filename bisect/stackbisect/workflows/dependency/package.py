@@ -46,8 +46,8 @@ class Side:
     commit: str
     version: str
 
-    def placing(self, tree_for: Callable[[str], Tree]) -> Placing:
-        return Placing(self.runner, lambda _: self.commit, tree_for)
+    def placing(self, name: str, tree_for: Callable[[str], Tree]) -> Placing:
+        return Placing(self.runner, lambda _: self.commit, tree_for, name)
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,9 @@ class PackageSearch:
         versions = [it.version for it in between(known, name, *ends, either_way=True)]
         labelled = {f"{name} {version}": version for version in versions}
         release = partial(self._from_index, side, indexes)
-        placing = side.placing(lambda label: self._write(release(labelled[label]).commit))
+        placing = side.placing(
+            self._name, lambda label: self._write(release(labelled[label]).commit)
+        )
         at = list(labelled).index(search.of_releases(labelled, self._find, placing))
         end = versions[0 if self._find is Find.FIX else -1]
         return _Pair(*map(release, (versions[at - 1], versions[at], end)))
@@ -140,7 +142,9 @@ class PackageSearch:
         if Version(pair.old.version) > Version(pair.new.version):
             old, new, find = new, old, opposite(find)
         origin = MirrorOrigin(f"the git repository {tagged.url}", tagged.mirror, tagged.url)
-        placing = self._sides[0].placing(lambda commit: self._trees.write(arrange(commit)))
+        placing = self._sides[0].placing(
+            self._name, lambda commit: self._trees.write(arrange(commit))
+        )
         history = read_history(tagged.mirror, old, new)
         search.of_commits(
             Source(origin), history, find, placing, partial(self._explain, tagged.end)
@@ -166,7 +170,8 @@ class PackageSearch:
             raise DeadEndError(f"{old.label} and {new.label} differ only in their metadata")
         end = files.tag(pair.end) if pair.end not in (pair.old, pair.new) else None
         source = Source(MirrorOrigin(f"the installed files of {self._name}", self._repository))
-        history, placing = History(parent, child, {child: [parent]}), side.placing(self._write)
+        history = History(parent, child, {child: [parent]})
+        placing = side.placing(self._name, self._write)
         search.of_commits(source, history, self._find, placing, partial(self._explain, end))
 
     def _explain(self, end: str | None, finding: Finding) -> None:

@@ -28,13 +28,14 @@ _LONGEST_EXCUSE = 400
 class Placing:
     """How a revision of a dependency is put into the project, whose trials `runner` runs.
 
-    `commit_for` gives the project's commit. For a package, `tree_for` writes the revision to where
-    Python is to import it from, or raises UsageError if it cannot be had.
+    `commit_for` gives the project's commit. For a `package`, `tree_for` writes the revision to
+    where Python is to import it from, or raises UsageError if it cannot be had.
     """
 
     runner: TrialRunner
     commit_for: Callable[[str], str]
     tree_for: Callable[[str], Tree] | None = None
+    package: str = ""
 
 
 class DependencyRunner:
@@ -44,6 +45,7 @@ class DependencyRunner:
     def __init__(self, placing: Placing, run: RunDirectory, label: Callable[[str], str]) -> None:
         self._runner, self._commit_for = placing.runner, placing.commit_for
         self._tree_for, self._run, self._label = placing.tree_for, run, label
+        self._package = placing.package
         self._checkouts: list[str] = []
 
     @property
@@ -84,7 +86,7 @@ class DependencyRunner:
             tree = self._tree_for(revision) if self._tree_for else None
         except UsageError as error:
             return self._untestable(revision, probe, error)
-        stack.environment = _ImportingFrom(own, tree, revision) if tree else own
+        stack.environment = _ImportingFrom(own, self._package, tree, revision) if tree else own
         try:
             with self._as_project(revision) as commit:
                 ran = self._runner.trial(
@@ -125,6 +127,7 @@ class DependencyRunner:
 class _ImportingFrom(Amending):
     """Wraps an environment so that its tasks import a package from the `tree` of a `revision`."""
 
+    package: str
     tree: Tree
     revision: str
 
@@ -145,6 +148,7 @@ class _ImportingFrom(Amending):
             "TORCH_EXTENSIONS_DIR": str(home / "extensions"),
             "PYTHONPATH": ":".join(filter(None, [str(site), given.get("PYTHONPATH")])),
             startup.TREE: str(site),
+            startup.TREE_OF: self.package,
             # Bytecode beside the modules is how the tree learns what was imported.
             "PYTHONDONTWRITEBYTECODE": "",
             "PYTHONPYCACHEPREFIX": "",
