@@ -10,7 +10,7 @@ from stackbisect.cli.main import parse_command
 from stackbisect.journal.arguments import CommandLine
 from tests.runtimes.docker.stand_ins import PASSWORD, company_base, private_mirror
 from tests.support.in_process import stackbisect
-from tests.support.overlays import python_with, wheel, write
+from tests.support.overlays import only_these, python_with, wheel, write
 from tests.support.packages import matrix_of
 from tests.support.repositories import NO_FORGE, Repo
 from tests.support.schemas import validate
@@ -142,6 +142,26 @@ def test_none_is_blamed_if_a_nightly_and_its_companion_cannot_be_parted(tmp_path
     assert ran.result["candidates"] == [f"torch {version(2, 14)}", f"torchvision {version(0, 14)}"]
     assert [it["package"] for it in ran.result["commits"]] == ["torch", "torchvision"]
     assert "Its repository was not read" in ran.unwrapped
+
+
+@pytest.mark.e2e
+def test_the_lines_are_found_in_a_pinned_dependency_that_broke(tmp_path, monkeypatch):
+    index, triton = tmp_path / "index", {10: "3.1.0+cf34004b8a", 11: "3.1.0+5fe38ffd73"}
+    for day, its in triton.items():
+        own = [
+            wheel(index, "pytorch-triton", its, {"triton.py": f"ok = {day < 11}\n"}),
+            wheel(index, "torch", version(2, day), requires=[f"pytorch-triton=={its}"]),
+        ]
+    monkeypatch.chdir(tmp_path)
+    flags = ["--python", python_with(tmp_path / "venv", *own), *QUICK[:-1]]
+    flags += ["--run", "python -c 'import torch, triton; assert triton.ok'"]
+    ends = ["--axis", "torch", "20240910", "20240911"]
+    ran = stackbisect("bisect", *ends, *flags, out=tmp_path / "out", env=only_these(index))
+    assert blamed(ran) == [("pytorch-triton", triton[11])]
+    assert [(it["old"], it["new"]) for it in ran.result["commits"]] == [
+        ("cf34004b8a", "5fe38ffd73")
+    ]
+    assert [it["text"] for it in ran.result["lines"]] == ["ok = False"]
 
 
 def test_a_cell_steps_back_through_the_nightlies_of_pytorchs_own_index(tmp_path, search):

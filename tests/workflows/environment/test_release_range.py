@@ -48,6 +48,9 @@ def test_a_commit_in_the_label_is_no_build():
     versions = ["1.0.dev20240101+g1a2b3c4", "1.0.dev20240102+gffe0123", "1.0.dev20240103+g00aa11b"]
     known = releases_among((f"torch-{it}.tar.gz", None, False) for it in versions)
     assert line("20240101", "20240103", known=known) == versions
+    unordered = ["3.1.0+5fe38ffd73", "3.1.0+a1b2c3d4e5", "3.1.0+cf34004b8a"]
+    known = releases_among((f"torch-{it}.tar.gz", None, False) for it in unordered)
+    assert line(*unordered[::2], known=known) == unordered[::2]
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,8 @@ def plan_axis(
             known = _releases(package, lock, ends, build, work / "log")
     old, new = with_nightlies_named(known, package.name, old, new, build, context.progress)
     # Who has torch 2.8.0+cpu means that build of each release, where the index has it.
-    built = [end and f"{end}+{build}" for end in (old, new)]
+    build = next((build_of(end) for end in (old, new) if end and "+" in end), build)
+    built = [f"{end}+{build}" if end and "+" not in end else end for end in (old, new)]
     if isinstance(runtime, OverlayRuntime) and {*built} <= {None, *(it.version for it in known)}:
         old, new = built
     releases = between(known, package.name, old, new, either_way)

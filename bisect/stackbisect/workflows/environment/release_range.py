@@ -10,7 +10,13 @@ from stackbisect.model.errors import UsageError, suggest
 from stackbisect.model.progress import Progress
 from stackbisect.model.wording import some_of
 from stackbisect.runtimes.packages.catalog import Release
-from stackbisect.runtimes.packages.nightlies import TypedNightly, build_of, day_of, stamp_of
+from stackbisect.runtimes.packages.nightlies import (
+    TypedNightly,
+    build_of,
+    commit_of,
+    day_of,
+    stamp_of,
+)
 
 
 def between(
@@ -56,6 +62,7 @@ def _steps(
     """
     ends = [it.version for it in (oldest, newest) if it]
     finals = [it for it in inner if it.final and build_of(it.version) in map(build_of, ends)]
+    finals = [it for it in finals if not commit_of(it.version)]  # Such labels give no order.
     if not (builds := {build_of(it) for it in ends if stamp_of(it)}):
         return finals
     start, end = (stamp_of(it.version) if it else "" for it in (oldest, newest))
