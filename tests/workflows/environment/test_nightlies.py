@@ -137,7 +137,12 @@ def test_a_companion_that_broke_is_blamed_though_a_day_lacks_it(tmp_path, search
 def test_none_is_blamed_if_a_nightly_and_its_companion_cannot_be_parted(tmp_path, search):
     strict = "import torch\nif torch.day != day: raise ImportError('undefined symbol')"
     nightlies = Nightlies(tmp_path, {"torchvision": 14}, vision=strict)
-    ran = search(nightlies, "20240913", "20240914", *nightlies.venv())
+    (empty := tmp_path / "pypi").mkdir()
+    with nightlies.served("/nightly/cu124") as url:
+        env = NO_FORGE | {"STACKBISECT_TORCH_INDEX": url, "PIP_INDEX_URL": empty.as_uri()}
+        ran = search(nightlies, "20240913", "20240914", *nightlies.venv(), env=env)
+    scripts = "".join(it.read_text() for it in ran.out.glob("reproducer/**/*.sh"))
+    assert f"=http://{url.partition('@')[2]}/nightly/cu124" in scripts and PASSWORD not in scripts
     assert (ran.code, ran.result["outcome"], blamed(ran)) == (4, "range", [])
     assert ran.result["candidates"] == [f"torch {version(2, 14)}", f"torchvision {version(0, 14)}"]
     assert [it["package"] for it in ran.result["commits"]] == ["torch", "torchvision"]

@@ -177,7 +177,8 @@ class OverlayRuntime(HostRuntime):
         if Path(self.python.prefix).is_relative_to(cache_root().resolve()):
             own = (it for it in self.python.packages.values() if not (it.local or it.by_conda))
             pins = sorted({*pins, *(it.pin for it in own if it.pin in lock.pip)})
-        return {pin: self._supply.index_flags(pin) if self._supply else [] for pin in pins}
+        added = self._indexes.flags_of_added
+        return {pin: self._supply.index_flags(pin) if self._supply else added for pin in pins}
 
     def packages(self, lock: Lock, log: Path) -> Packages:
         """Returns the packages that a trial sees under this lock."""

@@ -21,6 +21,7 @@ from stackbisect.runtimes.packages.catalog import File, Release, files_on, page_
 from stackbisect.runtimes.packages.lock import package_name
 from stackbisect.runtimes.packages.nightlies import TypedNightly, build_of, day_of, stamp_of
 from stackbisect.storage.cache.files import content_key
+from stackbisect.system import network
 
 _PYPI = "https://pypi.org/simple"
 _FORBIDDEN = 403  # As a bucket answers for a package that it lacks.
@@ -52,6 +53,13 @@ class Indexes:
     @property
     def flags(self) -> list[str]:
         return [*(f"--find-links={it}" for it in self.links), *["--no-index"] * (not self.urls)]
+
+    @property
+    def flags_of_added(self) -> list[str]:
+        """The flags, without credentials, for the index that `with_nightlies` has added. A
+        reproducer's pip finds the others in the user's settings."""
+        added = (it for it in self.urls if it.startswith(f"{network.torch_index()}/nightly/"))
+        return [f"--extra-index-url={re.sub(r'://[^/]*@', '://', it)}" for it in added]
 
     @cached_property
     def identity(self) -> str:
