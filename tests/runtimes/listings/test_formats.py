@@ -282,6 +282,13 @@ def test_poetrys_lock_gives_the_packages_of_this_platform_and_python(read, versi
     assert listing.pip["torch"].index == "https://wheels.example/cpu"
 
 
+def test_the_project_that_poetry_does_not_lock_is_no_difference(read, tmp_path):
+    frozen = "numpy==1.26.4\ntorch==2.4.1+cpu\nours==0.1\n"
+    assert differing(read(frozen), read(POETRY)) == ["ours 0.1 removed"]
+    write(tmp_path, {"pyproject.toml": "[tool.poetry]\nname = 'Ours'"})
+    assert differing(read(frozen), read(POETRY)) == []
+
+
 def test_what_uv_and_pip_write_of_one_project_does_not_differ(read, tmp_path):
     wheel(index := tmp_path / "index", "sb-old", "1.0")
     wheel(index, "sb-old", "2.0")

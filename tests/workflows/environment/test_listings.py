@@ -137,6 +137,19 @@ def test_what_cannot_be_had_is_named_and_the_indexs_namesake_is_not_blamed(index
     assert "The cause may be among them" in ran.result["reason"]
 
 
+def test_a_project_that_both_name_is_used_in_place_and_its_version_is_not_varied(index, tmp_path):
+    ours = write(tmp_path / "ours", {"pyproject.toml": "", "src/sb_ours.py": ""})
+    good, bad = (f"# Editable install (sb-ours=={it})\n-e {ours}\n" for it in ("0.1", "0.2"))
+    before = snapshot(ours)
+    ran = compare(
+        good=good + GOOD,
+        bad=bad + GOOD.replace("idle==1", "idle==2"),
+        **{"check.py": "import sb_ours"},
+    )
+    assert (ran.result["headline"], names(ran, "unvaried")) == ("Neither fails here", ["sb-ours"])
+    assert f"sb-ours ({ours})" in ran.result["reason"] and snapshot(ours) == before
+
+
 def test_a_package_is_not_blamed_for_needing_one_that_cannot_be_had(index):
     wheel(index, "sb-gauge", "2.0", {"sb_gauge.py": "from sb_secret import ok"}, ["sb-secret"])
     ran = compare(bad=GOOD.replace("gauge==1.0", "gauge==2.0") + "sb-secret==1.0\n")
@@ -157,7 +170,9 @@ def test_a_driver_is_named_as_not_varied_and_nothing_else_is_blamed(index):
     assert "could not be varied here: driver 535.1 to 550.2" in ran.result["reason"]
 
 
-def test_a_partial_side_gets_the_rest_from_the_other_and_a_loose_one_its_needs(index):
+def test_a_partial_side_gets_the_rest_from_the_other_and_a_loose_one_its_needs(index, tmp_path):
+    unlisted = wheel(index, "sb-unlisted", "1.0")
+    install(tmp_path / "current/bin/python", unlisted, *index.glob("sb_[bi]*-1.0-*"))
     check = f"import sb_base\n{CHECK}"
     ran = compare(bad=report("550.2", "1.3"), **{"check.py": f"import sb_idle\n{check}"})
     assert (names(ran), names(ran, "differences")) == (["sb-gauge"], ["sb-gauge"])
@@ -281,6 +296,17 @@ def test_a_conda_package_is_found_between_a_prefix_and_an_export(tmp_path, monke
     ran = compare(tmp_path / "old", bad=export)
     assert set(names(ran, "differences")) == {"itsdangerous", "six", "toml"}
     assert [(it["kind"], it["name"]) for it in ran.result["needed"]] == [("conda", "itsdangerous")]
+
+
+@pytest.mark.e2e
+def test_a_conda_package_is_not_blamed_for_an_edit_of_the_prefix(tmp_path, monkeypatch):
+    conda_prefix(tmp_path / "old", "python=3.11", "six=1.15")
+    conda_prefix(tmp_path / "new", "python=3.11", "six=1.16")
+    write(tmp_path / "new/lib/python3.11/site-packages", {"stray.py": ""})
+    check = "import importlib.util\nassert not importlib.util.find_spec('stray')"
+    monkeypatch.chdir(write(tmp_path / "here", {"check.py": check}))
+    ran = compare(tmp_path / "old", tmp_path / "new")
+    assert (ran.code, names(ran), ran.result["headline"]) == (4, [], "No package is to blame")
 
 
 @pytest.mark.e2e

@@ -22,7 +22,7 @@ from packaging.version import Version
 from stackbisect.model.errors import UsageError
 from stackbisect.model.wording import some_of
 from stackbisect.runtimes.listings.listing import PIP, Listing, Markers, PipEntry, holds, local_path
-from stackbisect.runtimes.listings.pip import allows
+from stackbisect.runtimes.listings.pip import allows, name_of_project
 from stackbisect.runtimes.listings.saved import Text
 
 Table = Mapping[str, Any]
@@ -104,7 +104,9 @@ class _UvLock:
                     entry = self._entry(self._packages[index])
                     entries[entry.name] = entry
         left_out = sorted(name for _, name, _ in self._left_out)
-        note = f"{self._text.name} is read without {some_of(left_out)}, which others exclude."
+        note = (
+            f"{self._text.name} is read without the conflicting extra or group {some_of(left_out)}."
+        )
         return Listing(
             self._text.name,
             "a uv.lock",
@@ -212,7 +214,10 @@ def _poetry(text: Text, document: Table, markers: Markers) -> Listing:
             if fits and entry.name not in elsewhere and any(_applies(it, markers) for it in each):
                 entries[entry.name] = entry  # Of several that fit, the newest is the last.
     needed = _as_specifiers(metadata.get("python-versions", "*"))
-    return Listing(text.name, "a poetry.lock", entries, omits=PIP, requires_python=needed[-1])
+    own = name_of_project(text.folder) or name_of_project(Path())  # Poetry does not lock it.
+    return Listing(
+        text.name, "a poetry.lock", entries, omits=PIP | {own}, requires_python=needed[-1]
+    )
 
 
 def _poetry_entry(text: Text, package: Table) -> PipEntry:

@@ -233,7 +233,7 @@ def _direct(wanted: str, text: Text) -> PipEntry:
     file = unquote(re.split(r"[/\\]", location.partition("?")[0].rstrip("/"))[-1])
     name, version = _name_of_archive(file)
     egg = re.split(r"\[|-(?=\d)|==", parts.get("egg", [""])[0])[0]
-    folder = _name_of_project(path) if path else re.split(r"\.git\b|@", file)[0]
+    folder = (name_of_project(path) or path.name) if path else re.split(r"\.git\b|@", file)[0]
     inner = "".join(f"#subdirectory={it}" for it in parts.get("subdirectory", ()))
     name = canonicalize_name((named[1] if named else egg or name or folder) or "unnamed")
     return PipEntry(name, version, source=location + inner, path=path)
@@ -247,10 +247,14 @@ def _name_of_archive(file: str) -> tuple[str, str | None]:
     return "", None
 
 
-def _name_of_project(folder: Path) -> str:
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return str(tomllib.loads((folder / "pyproject.toml").read_text("utf-8"))["project"]["name"])
-    return folder.name
+def name_of_project(folder: Path) -> str:
+    """Returns the name in the folder's pyproject.toml, which is empty if there is none."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        tables = tomllib.loads((folder / "pyproject.toml").read_text("utf-8"))
+        return canonicalize_name(
+            tables.get("project", {}).get("name") or tables["tool"]["poetry"]["name"]
+        )
+    return ""
 
 
 def _merged(first: PipEntry, second: PipEntry) -> PipEntry | None:

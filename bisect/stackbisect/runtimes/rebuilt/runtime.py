@@ -12,7 +12,7 @@ from stackbisect.runtimes.listings.differences import CONDA_LAYER, PYTHON, liste
 from stackbisect.runtimes.listings.listing import Listing
 from stackbisect.runtimes.overlay.installed import UserPython
 from stackbisect.runtimes.overlay.runtime import OverlayRuntime
-from stackbisect.runtimes.packages.differences import Difference, Kind
+from stackbisect.runtimes.packages.differences import Difference, EnvironmentSpec, Kind
 from stackbisect.runtimes.packages.lock import CondaPackage, Lock
 from stackbisect.runtimes.packages.resolve import Solver, Wanted, usable_glibc
 from stackbisect.runtimes.rebuilt.bases import Base, choose_bases, conda_base
@@ -85,14 +85,27 @@ class RebuiltRuntime(HostRuntime):
     def on_base(self, lock: Lock, log: Path) -> tuple[OverlayRuntime, Lock]:
         """Returns the runtime of the lock's base, and the lock as that runtime takes it."""
         base = self._base_of(lock, log)
+        return self._overlays_on(base).runtime, self._on(base, lock, log) if lock.conda else lock
+
+    def remade(self, spec: EnvironmentSpec, log: Path) -> EnvironmentSpec:
+        """Returns the environment with its conda packages installed anew, if they are the user's.
+
+        A prefix may have been edited, and one with other packages never has those edits.
+        """
+        lock = spec.lock
+        if not (lock and lock.conda) or self._base_of(lock, log).recipe:
+            return spec
+        with self._progress.activity("installing conda's packages"):
+            base = conda_base(lock.conda[CONDA_LAYER], log)
+        return replace(spec, lock=self._on(base, lock, log))
+
+    def _on(self, base: Base, lock: Lock, log: Path) -> Lock:
+        """Returns a lock of that base, with the pip packages of one that was mixed on another."""
         overlays = self._overlays_on(base)
-        if not lock.conda:
-            return overlays.runtime, lock
-        # A pin is spelt for the base that the lock was mixed on.
         mixed_on = self._overlays_on(self._base_of(replace(lock, conda={}), log)).supply
         pins = {name: overlays.supply.pin(mixed_on.wanted(it)) for name, it in lock.pins.items()}
         pip = tuple(sorted((conda_pins(base) | pins).values()))
-        return overlays.runtime, replace(lock, conda={}, pip=pip)
+        return replace(lock, conda={}, pip=pip, base_digest=overlays.runtime.fingerprint)
 
     def prepare(
         self, cell: Cell, progress: Progress, log: Path, lock: Lock | None = None
@@ -129,10 +142,8 @@ class RebuiltRuntime(HostRuntime):
                 with self._progress.activity("installing conda's packages"):
                     self._by_conda[key] = conda_base(packages, log)
             return self._by_conda[key]
-        bases = (it.base for it in self._sides)
-        return next(
-            it for it in bases if self._overlays_on(it).runtime.fingerprint == lock.base_digest
-        )
+        known = self._overlays.items()
+        return next(base for base, it in known if it.runtime.fingerprint == lock.base_digest)
 
     def _overlays_on(self, base: Base) -> Overlays:
         if base not in self._overlays:

@@ -83,7 +83,7 @@ class Settling:
         self._prefixes: dict[Installed, Path] = {}
         self._lacking: dict[tuple[str, str], str] = {}
         self._kept: dict[str, Installed] = {}
-        a, b = sorted(self.sides, key=lambda it: (it.listing.partial, it.listing.loose))
+        a, b = sorted(self.sides, key=_least_known_last)
         for side, other in ((a, b), (b, a)):
             self._settle(side, other)
         self._hold_what_is_lacking()
@@ -107,17 +107,18 @@ class Settling:
         """Gives a side the packages that its listing would not show, as the other side has them, or
         else its base. Returns their names."""
         listing = side.listing
-        known = {name: entry_of(it) for name, it in side.base.python.packages.items()}
-        if other.listing.environment and other.base is side.base:
-            known = {}
+        theirs = side.base.python.packages
+        known = {name: entry_of(it) for name, it in theirs.items() if other.listing.may_have(name)}
         known |= {name: it for name, it in other.listing.pip.items() if not it.is_open}
         known |= {name: it.entry for name, it in other.wanted.items()}
-        if "setuptools" in listing.omits and "setuptools" not in known:  # Its venv had one.
-            known["setuptools"] = _DEFAULT_SETUPTOOLS
+        if "setuptools" in listing.omits and other.listing.may_have("setuptools"):
+            known.setdefault("setuptools", _DEFAULT_SETUPTOOLS)  # Its venv had one.
         names = {it for it in known if listing.may_have(it)} - {*listing.pip, *side.wanted}
         for name in names:
-            is_compiled_by_conda = (it := known[name].installed) and it.by_conda and it.is_compiled
-            if is_compiled_by_conda and side.base is not other.base:
+            condas = it if (it := known[name].installed) and it.by_conda else None
+            if condas and listing.has_conda_packages:  # It would have listed that.
+                continue
+            if condas and condas.is_compiled and condas is not theirs.get(name):
                 side.want(replace(known[name], installed=None))
             else:
                 side.wanted[name] = other.wanted.get(name) or Wanted(
@@ -130,6 +131,9 @@ class Settling:
         twin = other.listing.pip.get(entry.name)
         if twin and twin.source and not (entry.source or side.listing.shows_sources):
             entry = entry if pip_difference(entry, twin, False) else twin
+        if twin and twin.source == entry.source and _is_a_directory(entry) and not twin.installed:
+            # A project that both name as ".", say, is the one checkout that is here now.
+            entry = twin = self.sides[1].listing.pip[entry.name]
         there = side.base.python.packages.get(entry.name)
         if not there or side.base.recipe or entry.installed:
             return entry
@@ -168,8 +172,9 @@ class Settling:
 
         try:
             twin = other.listing.pip.get(entry.name)
-            is_shared = not twin or not pip_difference(entry, twin, other.listing.shows_sources)
-            if entry.path and os.path.isdir(entry.path) and not is_shared:  # noqa: PTH112
+            is_shared = not twin or twin.source == entry.source or twin.path == entry.path
+            is_shared |= not pip_difference(entry, twin, other.listing.shows_sources)
+            if _is_a_directory(entry) and not is_shared:
                 raise UsageError("A directory may have changed since it was installed.", "")
             how = (side.base.python, beside or BuildEnvironment("", not_yet), self._log)
             prefix = self._supplier.prefix(wanted, *how)
@@ -320,6 +325,14 @@ class Settling:
         self.notes += lacking[:_NAMED_IN_FULL]
         if rest := sorted(self._lacking)[_NAMED_IN_FULL:]:
             self.notes.append(f"Nor can {', '.join(' '.join(it) for it in rest)}.")
+        for side in (it for it in self.sides if it.listing.partial):
+            named = (it.pypi_name for it in side.listing.conda.values())
+            if wheels := [
+                it for it in named if it in side.packages and not side.packages[it].by_conda
+            ]:
+                self.notes.append(
+                    f"For conda's {some_of(wheels)} in {side.listing.name}, wheels stand in."
+                )
         if self._kept:
             places = (f"{name} ({_place(it)})" for name, it in sorted(self._kept.items()))
             self.notes.append(f"These are used as they are on this machine: {', '.join(places)}.")
@@ -331,12 +344,20 @@ class Settling:
         return f"{name} {shown} cannot be installed again ({why}), so {instead}."
 
 
+def _least_known_last(side: Side) -> tuple[bool, ...]:
+    return side.listing.partial, side.listing.omits_pip, side.listing.loose, bool(side.base.recipe)
+
+
 def _entry(pin: str) -> PipEntry:
     name, _, version = pin.partition("==")
     return PipEntry(name, version)
 
 
 _DEFAULT_SETUPTOOLS = _entry(SETUPTOOLS)
+
+
+def _is_a_directory(entry: PipEntry) -> bool:
+    return bool(entry.path and os.path.isdir(entry.path))  # noqa: PTH112
 
 
 def _place(package: Installed) -> str:

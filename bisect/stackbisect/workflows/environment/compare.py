@@ -11,7 +11,7 @@ from stackbisect.model.progress import Progress
 from stackbisect.probes.base import Probe
 from stackbisect.runner.context import RunContext
 from stackbisect.runner.recording import recorded_run
-from stackbisect.runtimes.packages.differences import Kind, likeliest_first
+from stackbisect.runtimes.packages.differences import Difference, Kind, likeliest_first
 from stackbisect.runtimes.packages.mixing import LockMixer
 from stackbisect.runtimes.rebuilt.mixing import SideMixer
 from stackbisect.runtimes.rebuilt.runtime import RebuiltRuntime
@@ -23,6 +23,7 @@ from stackbisect.workflows.environment.experiment import (
     Experiment,
     Judge,
     Method,
+    Mixer,
     Narrowing,
     open_experiment,
 )
@@ -171,11 +172,18 @@ def _narrow(
         it.difference for it in likeliest_first(mixer.units, ends.failing.observation.summary)
     ]
     narrowed = Narrowing(judge, mixer, passing, request.commit).confirmed(ranked)
-    experiment.run.journal.append(narrowed)
     if not narrowed.confidence:
+        experiment.run.journal.append(narrowed)
         return DiagnosisConcluded(
             Outcome.INCONCLUSIVE, "There is no single answer", about(narrowed)
         )
+    if not _holds_when_remade(experiment, request, ends, mixer, narrowed.needed):
+        reason = (
+            f"The trials point to {listed(narrowed.needed)}, but that flips nothing once conda's "
+            "packages are installed anew. Look for files that were edited or added in a prefix."
+        )
+        return DiagnosisConcluded(Outcome.INCONCLUSIVE, "No package is to blame", reason)
+    experiment.run.journal.append(narrowed)
     headline = f"{ends.probe.name} flips with {listed(narrowed.needed)}"
     # A reproducer is made of cells, and a cell cannot unset an image's variable.
     nearest = failing if mixer.mix(narrowed.needed).unset else narrowed.failing
@@ -193,3 +201,27 @@ def _narrow(
         reason = " ".join([reason, *searches.obstacles])
     outcome = Outcome.FOUND if narrowed.minimal else Outcome.RANGE
     return DiagnosisConcluded(outcome, headline, reason)
+
+
+def _holds_when_remade(
+    experiment: Experiment,
+    request: CompareRequest,
+    ends: Ends,
+    mixer: Mixer,
+    needed: Sequence[Difference],
+) -> bool:
+    """Returns whether conda packages flip the verdict by themselves, and not because moving them
+    leaves a user's prefix for another."""
+    runtime = request.sides.runtime
+    if not isinstance(runtime, RebuiltRuntime):
+        return True
+    if all(it.kind is not Kind.CONDA for it in mixer.taken(needed)):
+        return True
+    log, specs = experiment.run.new_log("install"), [mixer.old, mixer.mix(needed)]
+    if (remade := [runtime.remade(it, log) for it in specs]) == specs:
+        return True
+    labels = (f"{it.label}, installed anew" for it in (ends.passing, ends.failing))
+    passing, failing = (
+        experiment.variant(*it, request.commit) for it in zip(labels, remade, strict=True)
+    )
+    return bool(experiment.contrast(ends.probe, passing, failing).culprits)
