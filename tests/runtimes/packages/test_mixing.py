@@ -14,6 +14,7 @@ from stackbisect.runtimes.packages.differences import (
     differences,
     likeliest_first,
 )
+from stackbisect.runtimes.packages.installers import solve_conda
 from stackbisect.runtimes.packages.mixing import LockMixer
 from stackbisect.runtimes.packages.resolve import resolve, wanted_by
 from tests.support.packages import package_index
@@ -75,3 +76,11 @@ def test_the_packages_and_variables_of_a_shipped_project_are_part_of_the_stack()
     ]
     ranked = [it.difference.name for it in likeliest_first(found)]
     assert ranked == ["horovod", "HOROVOD_CYCLE_TIME", "attrs", "COLOUR"]
+
+
+@pytest.mark.e2e
+def test_a_cuda_build_that_is_named_is_solved_with_no_driver(tmp_path):
+    layer = solve_conda({"": ["python=3.11", "pytorch ==2.5.1 cuda*"]}, "2.28", tmp_path / "log")[
+        ""
+    ]
+    assert [it.build[:4] for it in layer if it.name == "pytorch"] == ["cuda"]

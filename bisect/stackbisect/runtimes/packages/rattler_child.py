@@ -17,15 +17,15 @@ import rattler
 async def solve(request: dict[str, Any], channel: str) -> object:
     gateway = _gateway(request)
     system = {"__unix": "0", "__linux": "4.18", "__glibc": request["glibc"]}
-    virtual = [
-        rattler.GenericVirtualPackage(
-            rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
-        )
-        for name, version in system.items()
-    ]
     answer = {}
     for layer, specs in request["layers"].items():
         preferred = request["preferred"].get(layer, [])
+        builds = [
+            *(it["build"] for it in preferred),
+            *(it.rpartition(" ")[2] for it in specs if it.count(" ") == 2),
+        ]
+        # Such builds ask for a driver, which only the machine that runs them must have.
+        driver = {"__cuda": "99"} if any(it.startswith("cuda") for it in builds) else {}
         hashes = {package["sha256"] for package in preferred}
         known = await _records(request, channel, gateway, [it["name"] for it in preferred])
         records = await rattler.solve(
@@ -33,7 +33,7 @@ async def solve(request: dict[str, Any], channel: str) -> object:
             specs,
             gateway=gateway,
             platforms=[request["platform"], "noarch"],
-            virtual_packages=virtual,
+            virtual_packages=_virtual({**system, **driver}),
             locked_packages=[it for it in known if it.sha256 and it.sha256.hex() in hashes],
         )
         by_name = {record.name.normalized: record for record in records}
@@ -56,6 +56,15 @@ async def install(request: dict[str, Any], channel: str) -> object:
         show_progress=False,
     )
     return None
+
+
+def _virtual(versions: dict[str, str]) -> list[rattler.GenericVirtualPackage]:
+    return [
+        rattler.GenericVirtualPackage(
+            rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+        )
+        for name, version in versions.items()
+    ]
 
 
 def _gateway(request: dict[str, Any]) -> rattler.Gateway:
