@@ -83,6 +83,7 @@ def test_an_abandoned_task_ends_and_clears_its_files(bench):
     wait_until(lambda: not bench.leftovers)
 
 
+@pytest.mark.e2e
 def test_trials_lease_their_own_gpus_and_keep_to_one_model(bench):
     for name, cards in (("a", []), ("b", [A100] * 3), ("c", [V100] * 3)):
         write_nvidia_smi(bench.hosts.files(name) / "opt/bin", cards)
@@ -97,7 +98,7 @@ def test_trials_lease_their_own_gpus_and_keep_to_one_model(bench):
     assert held == {gpu_uuid(1), gpu_uuid(2)}
 
 
-@pytest.mark.parametrize("python", ["python", "python -I"])
+@pytest.mark.parametrize("python", [pytest.param("python", marks=pytest.mark.e2e), "python -I"])
 def test_a_stale_installed_copy_is_never_what_a_node_tests(bench, python):
     files = {"pyproject.toml": '[project]\nname = "summing"\n', "src/summing/__init__.py": "n = 1"}
     bench.commits = [bench.repo.commit(files), bench.repo.commit({"other": ""})]
@@ -108,3 +109,14 @@ def test_a_stale_installed_copy_is_never_what_a_node_tests(bench, python):
     ran = bench.run(bench.bisect("--ssh=a"))
     assert ran.code == 2
     assert f"{copy}/__init__.py, and so does not test that revision" in ran.unwrapped
+
+
+@pytest.mark.e2e
+def test_what_a_build_installs_is_the_revisions_own_on_a_node_too(bench):
+    files = {"pyproject.toml": '[project]\nname = "summing"\n', "src/summing/__init__.py": "n = 1"}
+    bench.commits = [bench.repo.commit(files)]
+    bad = bench.repo.commit({"src/summing/__init__.py": "n = 2"})
+    site = site_of(bench.directory / "venv/bin/python")
+    build = f"cp -r src/summing {site} && echo ';built = 1' >> {site}/summing/__init__.py"
+    bench.check = ["--run", "python -Bc 'import summing; assert summing.n == summing.built'"]
+    assert bench.run(bench.bisect("--ssh=a", "--build", build)).blamed == [bad]

@@ -275,7 +275,7 @@ def test_a_value_that_is_not_utf_8_reaches_the_job_unchanged(bench):
 @pytest.mark.parametrize(
     ("flags", "file", "words"),
     [
-        (["--nodes=2"], None, "Add --slurm"),
+        (["--nodes=2"], None, "or --slurm"),
         (["--slurm", "--runtime=docker"], None, "--runtime apptainer"),
         (["--slurm", "--nodes=2", "--gpus=3"], None, "Give a multiple of 2"),
         (["--slurm", "--nodes=2", "--launcher=mpirun"], None, "Leave out --launcher"),
