@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from stackbisect.executors.retries import LostJobError
+from stackbisect.model.errors import InfraError
 
 
 class NodeLostError(LostJobError):
@@ -20,6 +21,10 @@ class NodeLostError(LostJobError):
         self.nodes = tuple(nodes)
 
 
+class NoOtherNodesError(InfraError):
+    """A job cannot be placed without the nodes that it was to avoid."""
+
+
 @dataclass(frozen=True)
 class JobRequest:
     """The nodes that one launch needs.
@@ -28,6 +33,7 @@ class JobRequest:
     come from `among`, or from all if that is empty. If `alone`, no other launch shares them. The
     job ends by itself after `seconds`. `image` holds the cell's environment, if there is one.
     It gets no node to `avoid`, which matters where the nodes cannot be listed.
+    If it `was_started` and is gone, the cluster need not queue it again.
     """
 
     run: str
@@ -39,6 +45,7 @@ class JobRequest:
     alone: bool = False
     image: str | None = None
     avoid: tuple[str, ...] = ()
+    was_started: bool = False
 
 
 class Channel(Protocol):

@@ -13,7 +13,12 @@ from stackbisect.config.compatibility import GpuAccess, gpu_access
 from stackbisect.executors.base import ExecutorOptions, Launch, Placed, Placement, Shape
 from stackbisect.executors.fleet import Group, Seen
 from stackbisect.executors.hardware import ANY_GPU, Hardware, require_cpu_features
-from stackbisect.executors.remote.cluster import Cluster, JobRequest, NodeLostError
+from stackbisect.executors.remote.cluster import (
+    Cluster,
+    JobRequest,
+    NodeLostError,
+    NoOtherNodesError,
+)
 from stackbisect.executors.remote.description import DEFAULT_PYTHONS, describe
 from stackbisect.executors.remote.environment import Allocation, HeldNode, RemoteEnvironment
 from stackbisect.executors.remote.selection import Choice, HomeNodes, NodeSelector
@@ -32,6 +37,7 @@ from stackbisect.probes.commands import ShellCommand
 from stackbisect.probes.suite import LAST_RESORT_SECONDS, observe_all
 from stackbisect.runtimes.base import Environment, Task, unwrapped
 from stackbisect.storage.cache.files import remove_tree, work_directory
+from stackbisect.storage.stores.store import Store
 from stackbisect.storage.stores.table import current_store, is_registry
 from stackbisect.suite.settings import DEFAULT_RANKS
 from stackbisect.system.host import Host, Node
@@ -108,6 +114,9 @@ class RemoteExecutor:
             home = self._homes.of(search, run) if at_home else ()
             try:
                 return self._attempt(launch, placement, host, shape, home)
+            except NoOtherNodesError as error:  # Those that were lost must do after all.
+                self._selector.forget_losses()
+                raise NodeLostError(error.cause, error.remedy) from error
             except NodeLostError as error:
                 self._selector.note_lost(error.nodes)
                 if set(error.nodes or home) & set(self._homes.of(search, run)):
@@ -369,21 +378,23 @@ def _image(environment: Environment) -> str | None:
     """Returns the name, in the store's registry, of the image that holds the environment."""
     if environment.contents.lock.runtime != "docker":
         return None
-    from stackbisect.runtimes.docker.labels import in_repository  # Docker's SDK is slow to import.
+    # Docker's SDK is slow to import.
+    from stackbisect.runtimes.docker.daemon import Daemon
     from stackbisect.runtimes.docker.runtime import DockerEnvironment
+    from stackbisect.runtimes.docker.transfers import pinned_in_store
 
     inner = unwrapped(environment, Task([], Path(), 0))[0]
     assert isinstance(inner, DockerEnvironment)
-    return in_repository(inner.image, _registry())
+    return pinned_in_store(Daemon(), inner.image, _registry())
 
 
-def _registry() -> str:
+def _registry() -> Store:
     if not ((store := current_store()) and is_registry(store.location)):
         raise UsageError(
             "The nodes pull a cell's image from a registry, and the store is not in one.",
             "Give --store a repository, such as registry.example.com/ml/stackbisect.",
         )
-    return store.location
+    return store
 
 
 def _empty(scratch: Path) -> None:

@@ -3,15 +3,13 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from stackbisect.config.cell import Cell
 from stackbisect.executors.hardware import Hardware, NodeSeen, SeenNodes, why_unsuited
-from stackbisect.executors.remote.cluster import Cluster, NodeLostError
+from stackbisect.executors.remote.cluster import Cluster, NodeLostError, NoOtherNodesError
 from stackbisect.failures.host_names import remember_hosts
 from stackbisect.journal.directory import RunDirectory
-from stackbisect.model.errors import UsageError
 from stackbisect.model.progress import Progress
 from stackbisect.model.wording import count
 from stackbisect.system.host import Host, Node
@@ -56,6 +54,9 @@ class NodeSelector:
     def note_lost(self, names: Collection[str]) -> None:
         self._losses.update(names)
 
+    def forget_losses(self) -> None:
+        self._losses.clear()
+
     def find(self, cell: Cell, with_gpus: bool, inspect: Inspect) -> Host | str:
         """Returns a host of the first hardware that suits the cell and that enough nodes have, or
         why there is none. Raises NodeLostError if that may be for want of nodes that answer."""
@@ -70,6 +71,8 @@ class NodeSelector:
                     break
                 try:
                     inspect(1 if seen.latest or failures else self._nodes, choice)
+                except NoOtherNodesError:
+                    break
                 except NodeLostError as error:
                     self._progress.say(f"infra: {error.cause.rstrip('.')}")
                     self.note_lost(error.nodes)
@@ -113,10 +116,8 @@ class NodeSelector:
         return Choice(tuple(it for it in fit if self._losses[it] <= fewest), tuple(unlike))
 
     def _names(self) -> Sequence[str] | None:
-        """Returns the cluster's nodes, or None if the user may not list them."""
-        with suppress(UsageError):
-            return self._cluster.node_names()
-        return None
+        """Returns the cluster's nodes, or None if its scheduler knows better: it may add some."""
+        return None if self._cluster.assigns_gpus else self._cluster.node_names()
 
 
 class HomeNodes:

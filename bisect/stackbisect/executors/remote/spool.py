@@ -102,7 +102,7 @@ class TaskSpool:
         names = tuple(it.node.name for it in task.parts)
         for place in (places := _places(task, directory)):
             place.mkdir(parents=True, exist_ok=True)
-        with self._cluster.job(replace(task.request, among=names)) as job:
+        with self._cluster.job(replace(task.request, among=names, was_started=True)) as job:
             machines, parts = {it.name: it for it in job.machines}, []
             if sorted(machines) != sorted(names):
                 return

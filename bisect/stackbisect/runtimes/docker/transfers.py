@@ -2,6 +2,7 @@
 a log, and on top of those the sharing of images through a registry or the store.
 """
 
+import hashlib
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -272,6 +273,22 @@ class StoreImages:
             loaded = load(self.daemon, work / "image.tar", self.log)
         for local in (content, name):
             self.daemon.tag(loaded, local)
+
+
+def pinned_in_store(daemon: Daemon, name: str, store: Store) -> str:
+    """Returns the name by digest that the daemon's image has in the store, which is a registry.
+
+    Raises InfraError unless the store has that very image, since builds are made in it.
+    """
+    text = store.backend.read_manifest(tag_of(name))
+    digest = f"sha256:{hashlib.sha256(text or b'').hexdigest()}"
+    stored = find_image(store, digest) if text else None
+    if not (stored and _is_same(stored, daemon.image(name))):
+        raise InfraError(
+            f"{store.location} does not have the image {name} as it was built here.",
+            "Check that `docker push` to that repository works.",
+        )
+    return f"{store.location}@{digest}"
 
 
 def is_stored(name: str) -> bool:
