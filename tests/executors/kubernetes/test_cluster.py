@@ -14,7 +14,7 @@ import pytest
 
 from stackbisect.executors.base import ExecutorOptions
 from stackbisect.executors.kubernetes.cluster import KubernetesCluster
-from stackbisect.executors.remote.cluster import JobRequest, NodeLostError
+from stackbisect.executors.remote.cluster import JobRequest, NodeLostError, NoOtherNodesError
 from stackbisect.model.errors import InfraError, UsageError
 from tests.support.kubernetes.cluster import CORE, GPUS_EACH, JOBS
 from tests.support.quiet import Quiet
@@ -117,6 +117,13 @@ def test_a_job_that_cannot_start_has_the_clusters_reason(
     failure = failure_of(connect(container, stuck_seconds="2"), wanted)
     assert re.search(said, failure.cause) and not isinstance(failure, NodeLostError)
     assert not kubernetes.jobs()
+
+
+def test_a_job_says_when_other_nodes_may_do_or_it_is_gone(connect):
+    cluster = connect(stuck_seconds="2")
+    assert failure_of(cluster, request(2, among=("node1", "gone"))).nodes == ("gone",)
+    assert isinstance(failure_of(cluster, request(2, avoid=("node1",))), NoOtherNodesError)
+    assert "has ended" in failure_of(cluster, request(was_started=True)).cause
 
 
 def test_a_quota_is_waited_for_unless_it_is_too_small(kubernetes, connect, progress):

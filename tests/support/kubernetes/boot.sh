@@ -74,6 +74,9 @@ outside() {
     mapfile -t cgroups < <(cgroups_named "stackbisect-tests-$$")
     (
         for cgroup in "${cgroups[@]}"; do enter_cgroup "$cgroup"; done
+        # Its ten daemons would else share the time of one process, and starve on a busy machine.
+        if is_v2; then weight=(cpu.weight 800); else weight=(cpu.shares 8192); fi
+        [[ ! -e ${cgroups[0]}/${weight[0]} ]] || echo "${weight[1]}" >"${cgroups[0]}/${weight[0]}"
         exec unshare --net --mount --pid --uts --ipc --cgroup --fork --kill-child \
             bash "$0" control_plane
     ) || true

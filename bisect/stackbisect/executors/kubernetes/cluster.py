@@ -23,7 +23,7 @@ from stackbisect.executors.kubernetes.objects import Json, items
 from stackbisect.executors.kubernetes.status import name_of
 from stackbisect.executors.kubernetes.template import Template, load_template
 from stackbisect.executors.kubernetes.yaml_file import line_at
-from stackbisect.executors.remote.cluster import JobRequest
+from stackbisect.executors.remote.cluster import JobRequest, NodeLostError
 from stackbisect.model.errors import InfraError, StackbisectError, UsageError
 from stackbisect.model.progress import Progress
 from stackbisect.storage.cache.files import content_key
@@ -99,8 +99,13 @@ class KubernetesCluster:
             job = KubernetesJob(self._api, request, manifest, settings, self._progress)
             try:
                 with ExitStack() as turn:
-                    if not job.take_over() and request.nodes > 1:
-                        turn.enter_context(self._turn_at(request))
+                    if not job.take_over():
+                        if request.was_started:
+                            raise NodeLostError(
+                                f"Kubernetes job {name} has ended.", "Run it again."
+                            )
+                        if request.nodes > 1:
+                            turn.enter_context(self._turn_at(request))
                     job.start(placed=turn.close)
                 yield job
             finally:

@@ -1,5 +1,6 @@
 """One Job, from its creation to its deletion: waiting for its pods, and watching over them."""
 
+import math
 import random
 import threading
 import time
@@ -16,7 +17,7 @@ from stackbisect.executors.kubernetes.manifest import DIRECTORY, HEARTBEAT, SPEC
 from stackbisect.executors.kubernetes.objects import Json, field
 from stackbisect.executors.kubernetes.status import Loss, Obstacle, Outlook
 from stackbisect.executors.kubernetes.template import Settings
-from stackbisect.executors.remote.cluster import JobRequest, NodeLostError
+from stackbisect.executors.remote.cluster import JobRequest, NodeLostError, NoOtherNodesError
 from stackbisect.model.errors import InfraError, StackbisectError
 from stackbisect.model.progress import Progress
 from stackbisect.system.process import pause
@@ -144,9 +145,9 @@ class KubernetesJob:
     def _wait_for_pods(self, give_up: float, placed: Callable[[], None]) -> list[Json]:
         """Returns the pods once all run, or none if the job should give back the nodes it holds."""
         began = since = time.monotonic()
-        last, stuck_seconds = Outlook.STARTING, self._settings.stuck_seconds
+        last = Outlook.STARTING
         # Of two jobs that hold each other's nodes, one must give way before the other.
-        most_seconds_holding = random.uniform(0.2, 0.5) * stuck_seconds
+        most_seconds_holding = random.uniform(0.2, 0.5) * self._settings.stuck_seconds
         while True:
             job, pods = self._starting()
             is_whole = len(pods) == job["spec"]["completions"]
@@ -159,9 +160,8 @@ class KubernetesJob:
                 waiting = [it for it in pods if not status.is_running(it, self._container)]
                 found = status.obstacle(job, pods, self._events(job, *waiting))
                 since, last = (since if found.outlook is last else now), found.outlook
-                is_stuck = last in (Outlook.STUCK, Outlook.UNSCHEDULABLE)
-                if last is Outlook.REFUSED or (is_stuck and now - since > stuck_seconds):
-                    raise self._failure(found)
+                if now - since >= self._patience(last):
+                    raise self._failure(found, pods)
                 if now > give_up:
                     raise self._too_late(found)
                 if last is Outlook.PARTLY_PLACED and now - since > most_seconds_holding:
@@ -176,7 +176,7 @@ class KubernetesJob:
         job, pods = self._current(OUTAGE_SECONDS), self._pods()
         for pod in pods:
             if found := status.cannot_start(pod, self._container):
-                raise self._failure(found)
+                raise self._failure(found, pods)
         # A queue may take back pods that it has admitted, and admit the job again later.
         ended = status.job_loss(job)
         kept = [it for it in pods if ended or not status.is_deleted(it)]
@@ -185,10 +185,23 @@ class KubernetesJob:
         assert job
         return job, kept
 
-    def _failure(self, found: Obstacle) -> InfraError:
-        cause = f"Kubernetes job {self.name} {found.reason}."
+    def _patience(self, outlook: Outlook) -> float:
+        """Returns for how many seconds an obstacle may last."""
+        if outlook is Outlook.UNSCHEDULABLE and (self._request.among or self._request.avoid):
+            return self._settings.stuck_seconds / 6  # Other nodes may do.
+        if outlook in (Outlook.STUCK, Outlook.UNSCHEDULABLE):
+            return self._settings.stuck_seconds
+        return 0 if outlook is Outlook.REFUSED else math.inf
+
+    def _failure(self, found: Obstacle, pods: Sequence[Json]) -> InfraError:
+        cause, request = f"Kubernetes job {self.name} {found.reason}.", self._request
         if found.outlook is Outlook.STUCK:
             return NodeLostError(cause, found.remedy, [found.node] if found.node else [])
+        if found.outlook is Outlook.UNSCHEDULABLE and request.among:  # They have gone, or changed.
+            placed = set(map(status.node_of, pods))
+            return NodeLostError(cause, found.remedy, sorted(set(request.among) - placed))
+        if found.outlook is Outlook.UNSCHEDULABLE and request.avoid:
+            return NoOtherNodesError(cause, found.remedy)
         return InfraError(cause, found.remedy)
 
     def _too_late(self, found: Obstacle) -> InfraError:
