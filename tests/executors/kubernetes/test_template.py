@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from stackbisect.executors.base import ExecutorOptions
 from stackbisect.executors.kubernetes import nodes
-from stackbisect.executors.kubernetes.cluster import KubernetesCluster
+from stackbisect.executors.kubernetes.cluster import ROLE, KubernetesCluster
 from stackbisect.executors.kubernetes.template import REQUIRED, load_template
 from stackbisect.executors.remote.cluster import JobRequest
 from stackbisect.model.errors import UsageError
+from tests.docs.pages import ROOT, blocks
 from tests.support.quiet import Quiet
 
 SPEC = "containers: [{name: main, image: torch:2, env: [{name: RATE, value: 1.10}]}]"
@@ -151,6 +152,12 @@ def test_a_teams_own_job_keeps_what_is_its_own(job_of):
     assert main["securityContext"] == {"capabilities": {"add": ["IPC_LOCK"]}}
     assert main["resources"]["limits"] == {"nvidia.com/mig-1g.5gb": 4, "rdma/ib": 1}
     assert "stackbisect-shm" not in [it["name"] for it in pod["volumes"]]
+
+
+def test_the_manual_has_the_shipped_role_and_a_template_that_loads(job_of):
+    role, template = (it.content for it in blocks(ROOT / "docs/kubernetes.md", "yaml"))
+    assert role == ROLE.read_text()
+    assert job_of(template)["metadata"]["namespace"] == "vision"
 
 
 def test_the_queue_label_of_a_pod_goes_on_its_job(job_of):
