@@ -102,6 +102,23 @@ def test_hosts_that_cannot_be_reached_are_named_and_left_out(fleet, connect, con
     assert "log in once with `ssh zsh`" in raised.value.remedy
 
 
+def test_a_jump_hosts_own_reason_is_given(fleet, connect, config):
+    config("Host a\n UserKnownHostsFile /dev/null\nHost b\n ProxyJump a")
+    with pytest.raises(InfraError, match=r"b cannot be reached: .*Host key verification failed"):
+        connect(fleet, "b").node_names()
+
+
+def test_many_hosts_are_connected_a_few_at_a_time(fleet, connect, config, tmp_path):
+    (logins := tmp_path / "logins").mkdir()
+    # Each login waits until 16 have been under way at once.
+    (proxy := tmp_path / "proxy").write_text(f"""cd {logins}; touch $1; ls | wc -l >>../counts
+        until grep -qx 16 ../counts; do sleep 0.1; done; rm $1; echo no route >&2""")
+    config(f"Host far*\n ProxyCommand sh {proxy} %h")
+    assert connect(fleet, "far[1-24],a").node_names() == ["a"]
+    counts = [*map(int, (tmp_path / "counts").read_text().split())]
+    assert (len(counts), max(counts)) == (24, 16)
+
+
 def test_a_cut_is_no_status_and_the_next_shell_connects_again(fleet, connect):
     with connect(fleet, "a").job(ONE) as job:
         with job.machines[0].shell("echo; read never") as channel:

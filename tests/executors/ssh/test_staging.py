@@ -211,6 +211,15 @@ def test_an_interrupted_copy_is_never_used(fleet, machines, task, monkeypatch):
     assert run(machines["gnu"], staged, task, f"cat {task.reads[0]}/* | wc -c") == str(10 << 20)
 
 
+def test_a_copy_that_has_lost_a_file_is_made_again(fleet, machines, task, monkeypatch):
+    (task.reads[0] / "library").write_text("built")
+    stage(machines["bare"], shipment_of(task, None), "first").remove()
+    next((fleet.home("bare") / KEPT).glob("trees/*/library")).unlink()
+    monkeypatch.setattr(store, "_checked", set())  # As in a later run.
+    staged = stage(machines["bare"], shipment_of(task, None), "second")
+    assert run(machines["bare"], staged, task, f"cat {task.reads[0]}/library") == "built"
+
+
 def test_a_full_disk_loses_unused_copies_and_then_is_named(fleet, machines, task, monkeypatch):
     fleet.run("gnu", "mkdir -p /small; mount -t tmpfs -o size=3m small /small")
     monkeypatch.setenv("STACKBISECT_SSH_DIRECTORY", "/small")

@@ -3,6 +3,7 @@
 id                    tells apart the directories of nodes, some of which may share one
 trees/KEY             a tree, which appears whole, by a rename
 trees/KEY.list        a signature for each of its files
+trees/KEY.count       how many files it had, as cleaners of scratch space delete some
 trees/KEY.used        touched at each use
 trees/FAMILY.latest   the key of the newest tree of a family, which the next is made from
 work/NAME/uses        the keys that a launch uses, which keeps them from expiring
@@ -47,13 +48,19 @@ unpack() {{
     rm -f "$work/whole"
     {{ receive && : >"$work/whole"; }} | (cd "$1" && tar -xof -) && [ -e "$work/whole" ]
 }}
+count() {{ find "$1" -name __pycache__ -prune -o ! -type d -print | wc -l; }}
+drop() {{
+    rm -f "$1.list" "$1.count"; mv "$1" "$work/dropped" 2>/dev/null && remove "$work/dropped"
+}}
+check() {{
+    read -r had 2>/dev/null <"trees/$1.count" && [ $(count "trees/$1") -lt $had ] && drop "trees/$1"
+}}
 expire() {{
     for old in $(find work/* -prune -mtime +{_DAYS_KEPT} 2>/dev/null); do remove "$old"; done
     for used in $(find trees/*.used -prune "$@" 2>/dev/null); do
         tree=${{used%.used}}
         grep -qs "${{tree#trees/}}" work/*/uses && continue
-        mv "$tree" "$work/expired" 2>/dev/null && remove "$work/expired"
-        rm -f "$tree.list" "$used"
+        drop "$tree"; rm -f "$used"
     done
     find trees/*.latest -prune -mtime +{_DAYS_KEPT} -exec rm -f {{}} + 2>/dev/null
     :
@@ -68,11 +75,13 @@ for path in {paths}; do ls -dLi "$path" 2>/dev/null | {{ read -r inode _; echo "
 """
 _RESERVE = """
 echo {keys} >>"$work/uses" || exit
+for key in {unchecked}; do [ ! -d "trees/$key" ] || check "$key"; done
 for key in {keys}; do touch "trees/$key.used" || exit; [ -d "trees/$key" ] || echo "$key"; done
 """
 _LATEST = """
 [ -d trees/{key} ] && exec echo {key}
 read -r key 2>/dev/null <trees/{family}.latest && echo "$key" >>"$work/uses" || exit 0
+[ ! -d "trees/$key" ] || check "$key"
 if [ -d "trees/$key" ]; then echo "$key"; cat "trees/$key.list" 2>/dev/null || :; fi
 """
 _COPY = """
@@ -88,12 +97,13 @@ if [ -n "{base}" ]; then
     fi || {{ remove "$part/{key}" && cp -RPp trees/{base} "$part/{key}"; }} || exit
     (cd "$part/{key}" && xargs -0 rm -rf <../gone) || exit
 fi
-mkdir -p "$part/{key}" && unpack "$part" || exit
-if mv "$part/{key}" trees/ 2>/dev/null; then mv "$part/list" trees/{key}.list; fi
+mkdir -p "$part/{key}" && unpack "$part" && count "$part/{key}" >"$part/{key}.count" || exit
+if mv "$part/{key}" trees/ 2>/dev/null; then mv "$part/{key}".* trees/; fi
 [ -d trees/{key} ] && echo {key} >"$part/latest" && mv "$part/latest" trees/{family}.latest
 """
 
 _copying: defaultdict[tuple[str, str], threading.Lock] = defaultdict(threading.Lock)
+_checked: set[tuple[str, str]] = set()
 _stamps: dict[tuple[str, str, Tree, str], bool] = {}
 
 
@@ -187,7 +197,10 @@ class NodeStore:
     def keep(self, parcels: Sequence[Parcel]) -> None:
         """Copies those that the node lacks, and keeps them all until the launch is removed."""
         keys = " ".join(it.key for it in parcels)
-        missing = self.ask("listing its copies", _RESERVE.format(keys=keys)).split() if keys else []
+        unchecked = " ".join(it.key for it in parcels if (self.identity, it.key) not in _checked)
+        script = _RESERVE.format(keys=keys, unchecked=unchecked)
+        missing = self.ask("listing its copies", script).split() if keys else []
+        _checked.update((self.identity, it.key) for it in parcels)
         for parcel in parcels:
             if parcel.key.encode() in missing:
                 turn = _copying[self.identity, parcel.key]  # Nodes may share their home.
@@ -224,7 +237,8 @@ class NodeStore:
                     yield from packer.member(parcel.root / name, f"{parcel.key}/{name}")
             # What was rewritten holds this tree's path, so it is of no use to the next.
             changed = {name.partition("/")[2]: "" for name in packer.rewritten}
-            yield small_file("list", json.dumps({**parcel.files, **changed}).encode()) + END
+            listed = json.dumps({**parcel.files, **changed})
+            yield small_file(f"{parcel.key}.list", listed.encode()) + END
 
         names["linking"] = "true" if parcel.hard_links else "false"
         script = _COPY.format(base=base if theirs else "", token=os.urandom(4).hex(), **names)

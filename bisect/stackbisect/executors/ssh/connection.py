@@ -50,8 +50,8 @@ _START = (
 )
 _STARTED = re.compile(rf"{_MARK} (.*)\.\n".encode())
 _ENDED = re.compile(rf"\n?{_MARK} ended with (\d+)\n")
-# A jump host drops some logins when many arrive together.
-_TURNED_AWAY = re.compile(r"(kex|ssh)_exchange_identification")
+# What ssh says after a jump host's own reason, or alone when a busy server drops a login.
+_HUNG_UP = re.compile(r"(kex|ssh)_exchange_identification|Connection (closed|reset) by")
 _REMEDIES = {
     "Host key verification failed": "Check its key, and log in once with `{ssh}` to record it.",
     "Permission denied": "`{ssh} true` must work with no password: add your key to ssh-agent.",
@@ -157,7 +157,7 @@ class Connection:
                     process.pause(0.02)
                 process.stop(master, 2)
                 said = _text_of(errors)
-            if attempt == _ATTEMPTS or not _TURNED_AWAY.search(said):
+            if attempt == _ATTEMPTS or not _HUNG_UP.match(_reason_in(said)):
                 raise _unreachable(self.host, said)
             process.pause(attempt)
 
@@ -239,7 +239,8 @@ def _text_of(errors: IO[bytes]) -> str:
 
 def _reason_in(said: str) -> str:
     lines = [it.strip() for it in said.splitlines() if it.strip() and not _SAYS_LITTLE.match(it)]
-    return redact(" ".join(lines[-2:])).rstrip(".")
+    telling = [it for it in lines if not _HUNG_UP.match(it)] or lines
+    return redact(" ".join(telling[-2:])).rstrip(".")
 
 
 def _unreachable(host: SshHost, said: str) -> NodeLostError:
