@@ -192,7 +192,8 @@ def test_trials_run_side_by_side_and_resume_finds_them_again(site):
 def test_the_cells_of_a_matrix_run_side_by_side(site):
     commit = site.repo.commit({"file": ""})
     (site.directory / "project.toml").write_text('name = "plain"\nrepository = "repo"\n')
-    (site.directory / "matrix.toml").write_text("[axes]\nenv.CELL = [1, 2, 3, 4]\n")
+    axes = f'[axes]\npython = "3.{sys.version_info.minor}"\nenv.CELL = [1, 2, 3, 4]\n'
+    (site.directory / "matrix.toml").write_text(axes)
     check = "touch $BOARD/$(hostname); until [ $(ls $BOARD | wc -l) = 4 ]; do sleep 0.1; done"
     files = ["--project=project.toml", "--matrix=matrix.toml", "--runtime=host"]
     ran = site.run("matrix", commit, *files, "--ssh=gpu[1-4]", "--timeout=120", "--run", check)
@@ -215,7 +216,7 @@ def test_releases_over_a_venv_are_searched_on_a_host_with_no_python(ssh_fleet, t
         env=fleet.variables | only_these(index),
         cwd=tmp_path,
     )
-    assert ran.code == 0 and "1.1 is the first bad" in ran.unwrapped
+    assert ran.code == 0 and ran.result["headline"] == "sb-sums 1.1 is the culprit"
     assert {it["nodes"][0]["name"] for it in ran.events("trial-ran")} == {"bare"}
 
 
