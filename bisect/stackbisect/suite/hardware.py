@@ -22,6 +22,7 @@ _OF_A_GPU = {
 # Containers add and remove these all the time, under names that are never the same.
 _OF_CONTAINERS = re.compile(r"lo$|veth|cali|lxc|docker|br-|cni|flannel|tunl|tap|gke")
 _SHAPER = re.compile(r"(?m)^qdisc (tbf|netem|htb|hfsc|cake) \S+ dev (\S+) \S+(?: refcnt \d+)?(.*)")
+_COUNTER = re.compile(r" direct_packets_stat \d+")
 
 
 def describe_hardware(sys_class: Path = Path("/sys/class")) -> dict[str, str]:
@@ -36,7 +37,7 @@ def describe_hardware(sys_class: Path = Path("/sys/class")) -> dict[str, str]:
         for port in sorted(adapter.glob("ports/*")):
             found.update(_read(port, _OF_A_PORT, f"{adapter.name} port {port.name}"))
     for kind, card_name, settings in _SHAPER.findall(output_of(["tc", "qdisc", "show"])):
-        found[f"{card_name} shaping"] = f"{kind} {settings.strip()}".strip()
+        found[f"{card_name} shaping"] = kind + _COUNTER.sub("", settings).rstrip()
     return {**found, **_gpu_settings()}
 
 

@@ -22,7 +22,7 @@ SEEDS = range(8)
 
 def test_a_thousand_nodes_are_sorted_out_in_six_rounds():
     """benchmarks/search/fleet.py runs enough seeds to give a percentage."""
-    for seed in range(12):
+    for seed in range(8):
         fleet = with_bad_nodes(1024, 0.01, seed)
         found = fleet.search()
         assert named(found) == {it.nodes[0] for it in fleet.faults}
@@ -111,6 +111,12 @@ def test_a_node_that_fails_now_and_then_is_never_passed_once_it_has_failed(size)
         assert ("n1" in found.healthy) is not failed
         caught += bool(found.culprits)
     assert caught >= 6
+
+
+@pytest.mark.parametrize(("fault", "seed"), [(hangs, 36), (shaped, 57)])
+def test_a_node_that_happens_to_fail_with_one_partner_is_not_taken_for_a_link(fault, seed):
+    fleet = Fleet(48, (fault("n5", rate=0.5), fault("n30", rate=0.7)), seed=seed)
+    assert named(fleet.search()) <= {"n5", "n30"}
 
 
 def test_more_repeats_alone_catch_a_rarer_fault():

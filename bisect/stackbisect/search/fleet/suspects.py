@@ -19,7 +19,9 @@ from stackbisect.search.fleet.model import Finding, Launch, Names, Options, Symp
 _MOST_REPEATS = 12
 _LEAST_REPEATS = 2
 _PARTNERS = 3  # A node that is bad with so many is itself at fault.
-_CHANCE_OF_AN_END = 0.02  # That a node with a rare fault happens to show it with one partner only.
+# A node whose fault comes and goes may happen to show it with one partner only. This is the most
+# that the chance of that may be for a link that is always bad, and for one that has passed too.
+_STEADY_LINK, _UNSTEADY_LINK = 0.02, 0.001
 
 
 class Standing(Enum):
@@ -235,7 +237,8 @@ class Evidence:
         if case.nodes[1:]:
             ends = [[it for it in peers if end in it.nodes] for end in case.nodes]
             whole = tally(case.launches)
-            apart = all(_chance(whole, tally(it)) <= _CHANCE_OF_AN_END for it in ends)
+            most = _STEADY_LINK if whole.shown == whole.runs else _UNSTEADY_LINK
+            apart = all(_chance(whole, tally(it)) <= most for it in ends)
             apart &= symptom.slow or not any(tally(it).shown for it in ends)
             fewest = min(map(len, ends))
             needs_ends = not apart and fewest < whole.runs and (is_sure or 2 * fewest < whole.runs)

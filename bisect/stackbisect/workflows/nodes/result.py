@@ -31,7 +31,7 @@ from stackbisect.workflows.nodes.names import advice, compressed, exclusions, to
 
 _VERBS = {Verdict.WRONG: "fails", Verdict.CRASH: "crashes in", Verdict.HANG: "hangs in"}
 _SUBJECTS = {"run": "the command", "script": "the script"}
-_MOST_DIFFERENCES = 50
+_MOST_DIFFERENCES, _MOST_PEERS = 50, 100
 
 
 class Outcome(StrEnum):
@@ -321,7 +321,7 @@ class FleetResult:
         for node in finding.nodes if healthy else ():
             if node in self.stacks:
                 alike = [it for it in healthy if self.kinds.get(it) == self.kinds.get(node)]
-                peers = [self.stacks[it] for it in alike or healthy]
+                peers = [self.stacks[it] for it in (alike or healthy)[:_MOST_PEERS]]
                 clues = seen.summary if seen.verdict.is_failure else ""
                 found = sets_apart(self.stacks[node], peers, clues, finding.symptom.slow)
                 yield node, found[:_MOST_DIFFERENCES]
