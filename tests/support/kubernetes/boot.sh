@@ -124,9 +124,10 @@ start_daemons() {
     wait_for test -e api-is-ready
     controllers=job,ttl-after-finished,garbagecollector,resourcequota,nodelifecycle
     controllers+=,taint-eviction-controller,podgc,persistentvolume-binder
-    kube-controller-manager --kubeconfig=admin.json --leader-elect=false --secure-port=0 \
+    # It gives up on an API server that is not healthy within seconds, as on a busy machine.
+    until kube-controller-manager --kubeconfig=admin.json --leader-elect=false --secure-port=0 \
         --controllers="$controllers,root-ca-cert-publisher" --root-ca-file=ca.crt \
-        --flex-volume-plugin-dir=/run/flex &>controllers.log &
+        --flex-volume-plugin-dir=/run/flex; do sleep 1; done &>controllers.log &
     kube-scheduler --kubeconfig=admin.json --leader-elect=false --secure-port=0 &>scheduler.log &
     for number in $(seq "$NODES"); do
         (
