@@ -19,9 +19,10 @@ from stackbisect.search.fleet.model import Finding, Launch, Names, Options, Symp
 _MOST_REPEATS = 12
 _LEAST_REPEATS = 2
 _PARTNERS = 3  # A node that is bad with so many is itself at fault.
+_PASSES_OF_AN_END = 8  # With others, before a node with two bad partners counts as two links.
 # A node whose fault comes and goes may happen to show it with one partner only. This is the most
 # that the chance of that may be for a link that is always bad, and for one that has passed too.
-_STEADY_LINK, _UNSTEADY_LINK = 0.02, 0.001
+_STEADY_LINK, _UNSTEADY_LINK = 0.005, 0.001
 
 
 class Standing(Enum):
@@ -174,7 +175,7 @@ class Evidence:
             own = [it for it in self._of_node[node, 2] if it in usable and not blamed & {*it.nodes}]
             with_others = sum(against.isdisjoint(it.nodes) for it in own)
             steady = all(self._symptoms[it] for it in own if not against.isdisjoint(it.nodes))
-            are_links = len(against) < _PARTNERS <= with_others and steady
+            are_links = len(against) < _PARTNERS and with_others >= _PASSES_OF_AN_END and steady
             if not are_links and (case := self._case((node,), own)):
                 blamed.add(node)
                 yield case
