@@ -140,6 +140,7 @@ def test_ctrl_c_leaves_nothing(kubernetes, bench):
     kubernetes.wait_until(lambda: not kubernetes.pods())
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     ("template", "said"),
     [
@@ -159,7 +160,7 @@ def test_a_job_that_cannot_start_blames_no_commit(kubernetes, bench, template, s
 def test_probe_checks_the_stack_of_the_image_across_nodes(bench):
     flags = ["--kubernetes-config", bench.template, "--nodes=2", "--device=cpu"]
     ran = stackbisect("probe", *flags, "--probe=torch/allreduce-sum", out=bench.out)
-    assert ran.code == 0 and "node1, node2: " in ran.text and "1 passed" in ran.text
+    assert ran.code == 0 and "node1, node2: passed" in (bench.out / "summary.md").read_text()
 
 
 def test_a_dry_run_needs_no_cluster(tmp_path):
