@@ -191,6 +191,38 @@ def test_no_rank_is_blamed_for_a_collective_while_the_job_still_moves(tmp_path):
     assert "never reached" not in summary
 
 
+@pytest.mark.parametrize(
+    ("times", "now", "is_usual"),
+    [
+        ([0, 4, 8, 12], 15, True),
+        ([0, 4, 8, 12], 60, False),
+        ([0, 300, 301, 302, 303], 500, False),
+        ([0], 0, False),
+    ],
+)
+def test_a_pause_that_the_job_has_often_made_is_told_as_such(tmp_path, times, now, is_usual):
+    entries = [{"time_created_ns": it * 10**9} for it in times]
+    ranks = [recorded(it, tmp_path, WAITS if it else [DONE]) for it in range(4)]
+    for it in ranks:
+        it.latest["collectives"]["is_usual_pause"] = flight_recorder.is_usual_pause(entries, now)
+    assert ("may only be slow" in describe_hang(ranks, 4, "").summary) == is_usual
+
+
+def test_a_recorder_that_has_wrapped_does_not_prove_a_rank_absent():
+    assert flight_recorder.is_complete([])
+    assert flight_recorder.is_complete([{"record_id": it} for it in (0, 1, 2)])
+    assert not flight_recorder.is_complete([{"record_id": it} for it in (1, 2, 3)])
+
+
+def test_a_rank_that_awaits_a_send_is_not_blamed_while_its_sender_is_busy(tmp_path):
+    begun = entry(1, profiling_name="gloo:all_reduce")
+    ranks = [recorded(0, tmp_path, [begun]), recorded(1, tmp_path, [])]
+    frames = ('"job.py", line 5 in load_batch', '"/torch/distributed/c10d.py", line 9 in recv')
+    for rank, frame in zip(ranks, frames, strict=True):
+        rank.file.with_suffix(".stack").write_text(f"  File {frame}\n")
+    assert "rank 0 is behind, at load_batch" in describe_hang(ranks, 2, "").summary
+
+
 def test_a_pickled_dump_runs_no_code(tmp_path):
     class Makes:
         def __reduce__(self):

@@ -33,6 +33,7 @@ _OF_ONE_SIZE = re.compile(r"all_?reduce|broadcast|reduce|_?(all_?gather|reduce_s
 _BETWEEN_PEERS = re.compile(r"send|recv|p2p|pipelining|monitored_barrier")
 _MOST_PENDING = 16
 _SECONDS_FOR_THE_STACK, _SECONDS_TO_MOVE = 0.2, 0.5
+_USUAL_AFTER, _LEEWAY = 3, 1.5
 
 
 class Recorder:
@@ -64,31 +65,49 @@ class Recorder:
         code = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
         place = f"{code.co_filename.rpartition('/torch/')[2]} {code.co_name}"
         in_collective = "/torch/" in code.co_filename and not _BETWEEN_PEERS.search(place)
-        self._reporter.report(EVENT, groups=_snapshot(last_failed=in_collective))
+        self._reporter.report(EVENT, groups=summarise(_entries(), _members(), in_collective))
 
     def _answer(self) -> None:
         with suppress(OSError):  # The program may close what it did not open.
             os.read(self._asked, 1)
             time.sleep(_SECONDS_FOR_THE_STACK)
-            before = _snapshot()
+            entries, asked = _entries(), time.time()
+            before = summarise(entries, _members(), last_failed=False)
             time.sleep(_SECONDS_TO_MOVE if before else 0)
-            groups = [{**it, "moves": it not in before} for it in _snapshot()]
-            self._reporter.report(EVENT, groups=groups, has_recorder=_is_recording())
+            after = summarise(_entries(), _members(), last_failed=False)
+            self._reporter.report(
+                EVENT,
+                groups=[{**it, "moves": it not in before} for it in after],
+                has_recorder=is_complete(entries),
+                is_usual_pause=is_usual_pause(entries, asked),
+            )
 
 
-def _is_recording() -> bool:
-    """Returns whether having no entry means that this rank has called no collective."""
-    return os.environ.get(_NEW_NAME, os.environ.get(_OLD_NAME)) != "0"
+def is_complete(entries: Sequence[Mapping[str, Any]]) -> bool:
+    """Returns whether having no entry for a group means that this rank has made no call in it.
+
+    That is not so if the recorder is off, or has written over its oldest entries.
+    """
+    is_on = os.environ.get(_NEW_NAME, os.environ.get(_OLD_NAME)) != "0"
+    numbers = {it.get("record_id", 0) for it in entries}
+    return is_on and max(numbers, default=-1) < len(numbers)
 
 
-def _snapshot(last_failed: bool = False) -> list[dict[str, Any]]:
+def is_usual_pause(entries: Sequence[Mapping[str, Any]], now: float) -> bool:
+    """Returns whether the rank has several times gone about as long without a new collective."""
+    times = sorted(it["time_created_ns"] / 1e9 for it in entries if "time_created_ns" in it)
+    pauses = sorted(map(operator.sub, times[1:], times))
+    return len(pauses) >= _USUAL_AFTER and now - times[-1] <= _LEEWAY * pauses[-_USUAL_AFTER]
+
+
+def _entries() -> list[dict[str, Any]]:
     c10d = sys.modules.get("torch._C._distributed_c10d")
     entries = []
     for names in _DUMPS:
         for name in [it for it in names if hasattr(c10d, it)][:1]:
             with suppress(Exception):  # These are private, and the stacks remain to go by.
                 entries += read_dump(getattr(c10d, name)())
-    return summarise(entries, _members(), last_failed)
+    return entries
 
 
 def _members() -> dict[str, list[int]]:

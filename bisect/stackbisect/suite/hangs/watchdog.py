@@ -105,12 +105,16 @@ class Watchdogs:
             # more than half of the ranks.
             is_most = 0 < size < 2 * len(timeouts) and not self._is_ambiguous
             as_in_world = all(rank == it.rank_in_group for rank, it in timeouts.items())
-            is_world = name == WORLD or (is_most and as_in_world)
+            has_all = name == WORLD or (is_most and as_in_world)
+            # Another group of all ranks numbers its collectives apart from the default one.
+            is_world = has_all and name in ("", WORLD)
             is_one = bool(name) and _can_be_one_group(timeouts)
             for rank, it in timeouts.items():
                 # Ranks that may be of different groups must not be compared.
                 apart = "" if is_one else f"{it.number} {it.call}"
-                group = world if is_world else Group(name or "a group", (), apart)
+                group = Group(name or "a group", (), apart)
+                if has_all:
+                    group = Group(name or WORLD, world.members)
                 in_world |= {rank} if is_world else set()
                 yield Position(rank, group, max(it.last, it.number), {it.number: it.call})
         for rank, (last, _) in self._in_world.items():

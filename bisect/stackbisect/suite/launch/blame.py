@@ -188,8 +188,11 @@ def describe_hang(ranks: Sequence[Rank], size: int, opening: str) -> Outcome:
     else:
         found = _who_is_behind(ranks, size, stacks, hosts)
         found += f"; {parting.describe(hosts)}" if parting else ""
+    reports = [it.latest.get(flight_recorder.EVENT, {}) for it in ranks]
     if not parting and any(it.get("moves") for r in ranks for it in flight_recorder.groups_of(r)):
         found = f"collectives still end, so the job may only be slow; {found}"
+    elif reports and all(it.get("is_usual_pause") for it in reports):
+        found = f"the job has paused as long before, so it may only be slow; {found}"
     blamed = parting.ranks if parting else ()
     evidence = [
         listing(
@@ -228,7 +231,16 @@ def _read_collectives(
         blocked |= {it.rank for it in positions if it.pending}
         positions = [*aborted, *(Position(it.rank, world, it.last, {}) for it in living)]
         recorded = set()
-    return positions, find_parting(positions, recorded, blocked)
+    parting = find_parting(positions, recorded, blocked)
+    if parting and parting.kind == ABSENT and blocked.issuperset(parting.ranks):
+        # The absent ranks wait for a peer themselves, so any rank that is free holds them up. With
+        # Gloo, one that has only begun an asynchronous collective is free.
+        held = blocked | {it.rank for it in positions if it.pending and it.group.backend != "gloo"}
+        if any(
+            stacks[it.number] and "ended" not in it.latest for it in ranks if it.number not in held
+        ):
+            return positions, None
+    return positions, parting
 
 
 def _table_of(positions: Sequence[Position], hosts: dict[int, str]) -> Table:
