@@ -16,6 +16,7 @@ import zstandard
 from stackbisect.suite.main import RESULT_MARK
 from stackbisect.workflows.job_logs import nccl_info, stream
 from stackbisect.workflows.job_logs.job import read_job
+from stackbisect.workflows.job_logs.result import Comparison
 from stackbisect.workflows.job_logs.run import compare_jobs
 from tests.support import in_process
 from tests.support.job_logs import (
@@ -143,6 +144,11 @@ def test_the_most_telling_comes_first_with_its_cause(compared):
     ]
 
 
+def test_two_programs_in_one_log_are_not_ranks_of_different_versions(compared):
+    text = log_of(BAD) + log_of(replace(BAD, node=Node("2.27.3"), seed=2))
+    assert meanings(compared(text))[0].startswith("the log shows several versions of NCCL")
+
+
 def test_the_network_matters_little_on_one_node(compared):
     bad = Job(("b",), Node(nics=(), driver=12020))
     driver, network = meanings(compared(log_of(bad), log_of(Job(("a",)))))
@@ -188,6 +194,7 @@ SAVED = {
     "xz": lzma.compress,
     "zstd": zstandard.compress,
     "utf-16": lambda it: it.decode().replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 without its mark": lambda it: it.decode().encode("utf-16-le"),
     "quoted in a thread": lambda it: b"\xef\xbb\xbf```\n> " + it.replace(b"\n", b"  \n> "),
     "binary noise": lambda it: random.Random(0).randbytes(3000) + b"\n" + it,
     "one JSON string": lambda it: b'ok => {"stdout": "' + it.replace(b"\n", b"\\n") + b'"}',
@@ -220,6 +227,17 @@ HARMLESS = [
 SEGFAULT = "mpirun noticed that process rank 3 with PID 0 on node node7 exited on signal 11 (Segm"
 TIME_LIMIT = (
     "slurmstepd: error: *** JOB 5 ON node6 CANCELLED AT 2025-03-04T05:06 DUE TO TIME LIMIT ***"
+)
+CANCELLED = "slurmstepd: error: *** JOB 5 ON node6 CANCELLED AT 2025-03-04T05:06:07 ***"
+OF_VICTIMS = (
+    "RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error",
+    "RuntimeError: [Rank 0]: Ranks 3 failed to pass monitoredBarrier in 60000 ms",
+    "RuntimeError: Timed out initializing process group in store based barrier on rank: 0",
+    "TimeoutError: The client socket has timed out after 900s while trying to connect to (a, 1).",
+    "torch.distributed.checkpoint.api.CheckpointException: ranks:dict_keys([3])",
+    "watchdog thread terminated with exception: CUDA error: Invalid access of peer GPU memory",
+    "RuntimeError: Detected mismatch between collectives on ranks. Rank 0 is running collective",
+    "RuntimeError: DDP expects same model across all ranks, but Rank 0 has 4 params",
 )
 # What follows the start, the ranks and host to be named, and some words of the answer.
 FAILURES = {
@@ -331,6 +349,49 @@ FAILURES = {
         None,
         "is not known",
     ),
+    **{it[:60]: ([*raises(0, it), *raises(3, OOM)], (3,), "node7", "memory") for it in OF_VICTIMS},
+    **{
+        it: ([*raises(3, it), *loses([0], "node7")], (3,), "node7", it)
+        for it in ("Exception: no data", "StopIteration", "torch._dynamo.exc.Unsupported: a call")
+    },
+    "a fault in NCCL that only torch tells of": (
+        [*loses([0], "node8"), *raises(3, "RuntimeError: NCCL error: unhandled cuda error")],
+        (3,),
+        "node7",
+        "unhandled cuda error",
+    ),
+    "an error before the report of a kill": (
+        [*raises(0, "ValueError: a short read"), *torchrun_reports(3, -9)],
+        (),
+        None,
+        "does not show which came first",
+    ),
+    "a few ranks alike": ([*raises(3, OOM), *raises(4, OOM)], (3,), "node7", "rank 4 on node8 too"),
+    "a timeout in another group of all ranks": (
+        [*times_out(but(3), 900, group=("2", None)), (3, dump_signal_line(3, 6))],
+        (),
+        None,
+        "collective 900 of group 2",
+    ),
+    "a fault long before the failure": (
+        [BAD.warn(0, "Cuda failure 1 'invalid argument'"), *HARMLESS[-300:], *raises(3, OOM)],
+        (3,),
+        "node7",
+        "memory",
+    ),
+    "hosts that chose different networks": (
+        [BAD.warn(0, "socketFinalizeAccept: wrong type 4 != 3"), *loses([2, 4], "node6")],
+        (),
+        None,
+        "cannot tell",
+    ),
+    "scancel": ([(None, CANCELLED), *loses([0, 4], "node7")], (), None, "was cancelled"),
+    "an error in a job that is being ended": (
+        [(None, TIME_LIMIT), *raises(3, "RuntimeError: DataLoader worker exited unexpectedly")],
+        (),
+        None,
+        "time limit",
+    ),
     "the time limit": (
         [(None, TIME_LIMIT), (None, "srun: error: node7: task 3: Killed"), *loses([0], "node7")],
         (),
@@ -338,6 +399,14 @@ FAILURES = {
         "time limit",
     ),
 }
+
+
+OF_TWO_HOSTS = (
+    "two exceptions",
+    "hosts that chose different networks",
+    "a few ranks alike",
+    "an error before the report of a kill",
+)
 
 
 @pytest.mark.parametrize("launcher", ["none", "torchrun", "srun", "ray", "kubectl", "docker"])
@@ -350,7 +419,7 @@ def test_the_first_rank_to_go_wrong_is_named_or_nobody_is(compared, case, launch
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("case", [it for it in FAILURES if it != "two exceptions"])
+@pytest.mark.parametrize("case", [it for it in FAILURES if it not in OF_TWO_HOSTS])
 def test_lines_that_run_together_never_blame_another_host(compared, case, seed):
     chance, (ending, _, host, _) = random.Random(f"{case} {seed}"), FAILURES[case]
     lines = log_of(BAD, ending, chance.choice([*LAUNCHERS])).splitlines()
@@ -392,6 +461,143 @@ def test_warnings_and_caught_errors_are_no_failure(compared):
     found = compared(log_of(BAD, [*HARMLESS, closing]))
     assert found.new.failure is None
     assert [it.name for it in found.changes] == ["warning", "warning"]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        [(0, "Exception ignored in: <function Pool.__del__>"), *raises(0, "KeyError: 1", False)],
+        [(0, "Exception in thread Stats:"), *raises(0, "BrokenPipeError: Broken pipe", False)],
+        [(0, "--- Logging error ---"), *raises(0, "ValueError: a closed file", False)],
+        [(1, "[rank1]:[W304 05:06:07.1 a.cpp:1] No flag on TCPStore, with error: Broken pipe")],
+    ],
+)
+def test_the_noise_of_a_job_that_ends_well_is_no_failure(compared, ending):
+    assert compared(log_of(BAD, ending)).new.failure is None
+
+
+def test_a_prefix_does_not_make_an_error_a_warning(compared):
+    job = replace(BAD, hosts=("retry-0", "retry-1"))
+    assert compared(log_of(job, raises(3, OOM), "kubectl")).new.failure.ranks == (3,)
+
+
+@pytest.mark.parametrize("launcher", ["srun", "mpirun", "kubectl", "pdsh", "torchrun", "ray"])
+@pytest.mark.parametrize("heard", [0, 1, 2])
+def test_a_rank_that_fails_before_nccl_starts_is_not_taken_for_another(compared, launcher, heard):
+    lines = [*((heard, it) for it in BAD.lines_of(heard)), *raises(3, "KeyError: 1", False)]
+    failure = compared("".join(f"{LAUNCHERS[launcher](BAD, r, 0, it)}\n" for r, it in lines))
+    assert failure.new.failure.summary.startswith(("a rank that", "a rank on node7"))
+
+
+def test_a_traceback_that_every_rank_printed_is_not_of_the_one_that_is_reported(compared):
+    errors = [it for rank in ALL for it in raises(rank, "KeyError: 1", marked=False)]
+    assert compared(log_of(BAD, [*errors, *torchrun_reports(0, 1)])).new.failure.ranks == ()
+
+
+@pytest.mark.parametrize(
+    ("launcher", "said"),
+    [
+        ("pdsh", "[ERROR] [launch.py:325:sigkill_handler] ['python'] exits with return code = -9"),
+        ("kubectl", "spawn.ProcessExitedException: process 1 terminated with signal SIGKILL"),
+    ],
+)
+def test_a_kill_that_deepspeed_or_spawn_reports_names_the_host(compared, launcher, said):
+    failure = compared(log_of(BAD, [(3, said)], launcher)).new.failure
+    assert (failure.host, "SIGKILL" in failure.summary) == ("node7", True)
+
+
+@pytest.mark.parametrize(("seconds", "ranks"), [(2, ()), (60, (3,)), (8 * 3600, ())])
+def test_clocks_of_two_hosts_decide_only_beyond_their_skew_and_within_a_zone(
+    compared, seconds, ranks
+):
+    def at(time, lines):
+        clock = f"{time // 3600:02}:{time // 60 % 60:02}:{time % 60:02}"
+        return [(rank, f"2025-03-04T{clock} {it}") for rank, it in lines]
+
+    ending = [*at(seconds, raises(0, "KeyError: 1")), *at(0, raises(3, OOM))]
+    assert compared(log_of(BAD, ending)).new.failure.ranks == ranks
+
+
+@pytest.mark.parametrize("launcher", ["none", "docker"])
+def test_pods_with_one_name_and_equal_pids_are_not_taken_for_each_other(compared, launcher):
+    pods = Job(("trainer",) * 3, Node("2.18.5", nics=()))
+    found = compared(
+        log_of(pods, [pods.warn(3, "Cuda failure 'out of memory'")], launcher)
+        + "srun: error: a: task 1: Exited\n"
+    )
+    assert found.new.failure.ranks == ()
+    assert not [it for it in (*found.unknown, *meanings(found)) if "only" in it or "hardly" in it]
+
+
+RESTARTS = {
+    "in place": replace(BAD, seed=2),
+    "with the same pids": BAD,
+    "on other hosts": Job(("node1", "node2", "node3"), seed=2),
+}
+
+
+@pytest.mark.parametrize("again", RESTARTS.values(), ids=RESTARTS)
+def test_each_start_of_a_job_is_judged_by_itself(compared, again):
+    def failure(first, second):
+        found = compared(log_of(BAD, first) + log_of(again, second))
+        assert "bad.log holds 2 starts" in " ".join(found.unknown)
+        return found.new.failure.summary
+
+    assert failure(raises(3, OOM), []).startswith("in start 1 of 2, rank 3 on node7 failed first")
+    later = f"in start 2 of 2, rank 0 on {again.host(0)} failed first"
+    assert failure(raises(3, OOM), raises(0, "KeyError: 1")).startswith(later)
+    assert failure([*times_out([1]), (None, TIME_LIMIT)], raises(0, OOM)).startswith(later)
+    apart = failure(times_out([0, 1, 2, 3]), times_out([4], 9, name="BROADCAST"))
+    assert "never reached" not in apart
+    assert "called" not in apart
+
+
+def test_what_only_the_first_job_has_on_some_hosts_is_a_difference(compared):
+    (change,) = compared(log_of(GOOD), log_of(ON_SOCKETS)).changes
+    assert (
+        change.meaning
+        == "the network was Socket on node7 in the first job, and is IB on every host"
+    )
+    (change,) = compared(log_of(replace(GOOD, node=Node(nics=()))), log_of(ON_SOCKETS)).changes
+    assert change.meaning.startswith("fell back from InfiniBand to sockets on all 3 hosts")
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        (Node(interface="ibP257s464513"), Node(interface="ibP257s452603")),
+        (Node(nics=("mlx5_0+mlx5_1",)), Node()),
+        (Node(interface="ens5"), Node(nics=("mlx5_2", "mlx5_3"))),
+    ],
+)
+def test_other_names_for_the_same_setup_are_not_told_as_a_cause(compared, good, bad):
+    found = compared(log_of(replace(BAD, node=bad)), log_of(replace(GOOD, node=good)))
+    assert Comparison(found).headline.startswith("Nothing "), meanings(found)
+
+
+@pytest.mark.parametrize("names", [("AWS Libfabric", "Libfabric"), ("TCPX_v7", "TCPX_v8")])
+def test_a_plugin_with_a_new_name_is_the_same_network(compared, names):
+    good, bad = (log_of(replace(BAD, node=Node(plugin=it))) for it in names)
+    assert meanings(compared(bad, good))[0].startswith("another release of the plugin")
+
+
+def test_a_job_on_one_node_did_not_fall_back_in_a_way_that_matters(compared):
+    found = compared(log_of(Job(("b",), Node(nics=()))))
+    assert meanings(found)[0] == "the number of nodes went from 3 to 1"
+
+
+def test_a_first_log_without_nccls_lines_does_not_hide_who_failed(tmp_path):
+    good, bad = write_logs(tmp_path, log_of(BAD, raises(3, OOM)))
+    good.write_text("step 1\nstep 2\n")
+    ran = in_process.stackbisect("compare", good, bad, out=tmp_path / "out")
+    assert ran.result["headline"].startswith("rank 3 on node7 failed first")
+    assert "set up alike" not in ran.result["reason"]
+    assert "good.log has no NCCL INFO lines" in ran.unwrapped
+
+
+def test_logs_in_the_other_order_are_said_to_be(compared):
+    found = Comparison(compared(log_of(GOOD), log_of(BAD, raises(3, OOM))))
+    assert "Only the first log shows a failure" in found.reason
 
 
 def test_a_fault_that_the_rank_outlived_or_the_good_job_had_is_not_the_cause(compared):

@@ -54,7 +54,10 @@ class LogSummary:
 
 @dataclass(frozen=True)
 class Change:
-    """One difference, what it means, and the hosts of the second job that have it."""
+    """One difference, what it means, and the hosts of the second job that have it.
+
+    A minor one is such as two healthy jobs have.
+    """
 
     kind: Kind
     name: str
@@ -62,6 +65,7 @@ class Change:
     new: str | None
     meaning: str
     hosts: tuple[str, ...]
+    is_minor: bool = False
 
 
 @stored_as("logs-compared")

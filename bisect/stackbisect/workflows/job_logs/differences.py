@@ -1,7 +1,7 @@
 """Lists what differs between two jobs' logs, the most telling first, and says what each means.
 
 Two jobs seldom have the same hosts. So a host of the second differs if it has a value that no host
-of the first has. What a log does not show is unknown, and no difference.
+of the first has, and the other way round. What a log does not show is unknown, and no difference.
 """
 
 import re
@@ -24,7 +24,8 @@ _OF_ONE_JOB = re.compile(r"NCCL_(?:COMM_ID|HOSTID|RAS_ADDR|DEBUG\w*|\w+_DUMP_FIL
 _OF_ONE_PROCESS = re.compile(r"(?<=/proc/self/fd/)\d+|(?<=^/tmp/)[^/]*\w{6}$")
 _CHOOSES_A_PATH = re.compile(r"DISABLE|_NET$|_NET_(?:GDR|PLUGIN)|IFNAME|HCA|GID|ALGO|PROTO|_LEVEL")
 _LEADS_NOWHERE = re.compile(r"\b(?:lo|docker\d|virbr\d|veth\*|br-\*)(?!\w)")
-_RDMA = re.compile(r"IB(?:ext\w*)?$")
+_RDMA = re.compile(r"(?:g?IB|IBext\w*|NCCL RDMA Plugin.*)$")
+_OF_A_RELEASE = re.compile(r"^AWS |[ _]v\d+$")
 _FROM_NEAR_TO_FAR = ("LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS", "NET")
 _GPUDIRECT = (Fact.GDR_RECEIVE, Fact.GDR_SEND, Fact.GDR_SUPPORT)
 # More values of these come as connections are made, so a log that is cut short lacks some.
@@ -36,11 +37,15 @@ _OF_THE_NETWORK = (
 # A job that has lines for these in one log has them in the other too, unless that lacks lines.
 _ALWAYS_LOGGED = (Fact.NCCL, Fact.NETWORK, Fact.BOOTSTRAP, Fact.RANKS)
 _MOST_WARNINGS, _WIDEST = 5, 300
+_MINOR = 25  # Up to this weight.
 
 
 @dataclass(frozen=True)
 class _Moved:
-    """A fact that has another value on some hosts. `on` names those, or is empty for all."""
+    """A fact that has another value on some hosts. `on` names those, or is empty for all.
+
+    If `is_gone`, they are the first job's hosts, and no host of the second has their value.
+    """
 
     name: str
     old: str
@@ -49,6 +54,7 @@ class _Moved:
     on: str
     good: Job
     bad: Job
+    is_gone: bool = False
 
 
 _Meaning = tuple[int, str]
@@ -61,11 +67,13 @@ def changes(good: Job, bad: Job) -> list[Change]:
     names = dict.fromkeys([*_MEANINGS, *sorted({*_variables(good), *_variables(bad)})])
     for moved in (it for name in names for it in _moves(name, good, bad)):
         kind, mean = _MEANINGS.get(moved.name, (Kind.VARIABLE, _variable))
-        weight, meaning = mean(moved)
-        if moved.name in _OF_THE_NETWORK and _has_one_node(good) and _has_one_node(bad):
+        weight, meaning = _gone(moved) if moved.is_gone else mean(moved)
+        if moved.name in _OF_THE_NETWORK and _has_one_node(bad):
             weight, meaning = weight // 10, f"{meaning}, though a job on one node hardly uses it"
         old, new = (clipped(it, _WIDEST) or None for it in (moved.old, moved.new))
-        change = Change(kind, str(moved.name), old, new, clipped(meaning, 2 * _WIDEST), moved.hosts)
+        is_minor = weight <= _MINOR and kind is not Kind.VARIABLE
+        meaning = clipped(meaning, 2 * _WIDEST)
+        change = Change(kind, str(moved.name), old, new, meaning, moved.hosts, is_minor)
         weighed.append((weight + 5 * bool(moved.on), change))  # An odd host tells more.
     ordered = [change for _, change in sorted(weighed, key=lambda it: -it[0])]
     return [*_with_one_gpudirect(ordered), *_new_warnings(good, bad)]
@@ -109,6 +117,9 @@ def _values(name: str, job: Job) -> dict[str, set[str]]:
         hosts = {host: {_UNSET} for host in job.whole_hosts} | hosts
     if name == Fact.PLUGIN:  # Not every version says that it loaded one, and several may be tried.
         hosts |= {it: {"aws-ofi-nccl"} for it in job.facts.get(Fact.OFI, {})}
+    if name == Fact.SOCKETS:  # Old versions list them even if they use another network.
+        networks = job.facts.get(Fact.NETWORK, {})
+        hosts = {it: hosts[it] for it in hosts if "Socket" in networks.get(it, ["Socket"])}
     if name in (Fact.PLUGIN, Fact.TUNER):
         hosts = {host: values - {NONE} or values for host, values in hosts.items()}
     return {host: values for host, values in hosts.items() if values}
@@ -130,6 +141,22 @@ def _moves(name: str, good: Job, bad: Job) -> Iterator[_Moved]:
         is_all = len(hosts) == len(after) or not named
         on = "" if is_all else f" on {some_of(named)}"
         yield _Moved(name, _joined(usual), value, named, on, good, bad)
+    hosts, now = bad.processes.hosts, set[str]().union(*after.values())
+    is_whole = 0 < bad.processes.size == len(bad.processes.by_rank) and after.keys() >= set(hosts)
+    odd = sorted(host for host, values in before.items() if host and values.isdisjoint(now))
+    if odd and is_whole and not alike:
+        old, on = _joined(set[str]().union(*(before[it] for it in odd))), f" on {some_of(odd)}"
+        if name == Fact.NETWORK and now == {"Socket"}:
+            yield _Moved(name, old, "Socket", tuple(hosts), "", good, bad)
+        else:
+            yield _Moved(name, old, _joined(now), (), on, good, bad, is_gone=True)
+
+
+def _gone(moved: _Moved) -> _Meaning:
+    subject = f"the {moved.name}" if moved.name.islower() else moved.name
+    old, new = (it or "unset" for it in (moved.old, moved.new))
+    weight = 40 if moved.name in (Fact.NETWORK, Fact.NCCL, Fact.WITHIN, *_GPUDIRECT) else 10
+    return weight, f"{subject} was {old}{moved.on} in the first job, and is {new} on every host"
 
 
 def _joined(values: set[str]) -> str:
@@ -137,9 +164,8 @@ def _joined(values: set[str]) -> str:
 
 
 def _has_one_node(job: Job) -> bool:
-    processes = job.processes
-    is_whole = len(processes.by_rank) == processes.size > 0
-    return job.facts.get(Fact.NODES) == {"": {"1"}} or (is_whole and len(processes.hosts) == 1)
+    nodes = job.facts.get(Fact.NODES)
+    return nodes == {"": {"1"}} if nodes else job.processes.is_on_one_node
 
 
 def _on_hosts(moved: _Moved) -> str:
@@ -155,12 +181,18 @@ def _network(moved: _Moved) -> _Meaning:
             return "RoCE" if is_roce else "InfiniBand"
         return "sockets" if network == "Socket" else network
 
+    if _is_renamed(moved):
+        return 30, f"another release of the plugin drives the network: {moved.new}, not {moved.old}"
     old = title(moved.old, moved.good)
     if "Socket" in moved.new.split(", "):
         return 100, f"fell back from {old} to sockets{_on_hosts(moved)}{_why_sockets(moved)}"
     if old == (new := title(moved.new, moved.bad)):
         return 45, f"{old} is driven by {moved.new} in place of {moved.old}{moved.on}"
     return 80, f"the network went from {old} to {new}{moved.on}"
+
+
+def _is_renamed(moved: _Moved) -> bool:
+    return _OF_A_RELEASE.sub("", moved.old) == _OF_A_RELEASE.sub("", moved.new)
 
 
 def _why_sockets(moved: _Moved) -> str:
@@ -210,7 +242,7 @@ def _nics(moved: _Moved) -> _Meaning:
         return 78, f"only {len(new)} of {len(old)} RDMA devices are used{moved.on}: not {missing}"
     if len(new) == len(old) or "," in moved.old:
         return 15, f"the RDMA devices have other names{moved.on}"
-    return 68, f"{len(new)} RDMA devices are used in place of {len(old)}{moved.on}"
+    return 68, f"the number of RDMA devices went from {len(old)} to {len(new)}{moved.on}"
 
 
 def _interface(use: str, weight: int) -> Callable[[_Moved], _Meaning]:
@@ -228,6 +260,7 @@ def _plugin(moved: _Moved) -> _Meaning:
     weight = 75 if moved.name == Fact.PLUGIN else 45
     if moved.new == NONE:
         return weight, f"the {moved.name} {moved.old} was not loaded{moved.on}"
+    weight = 45 if _is_renamed(moved) else weight
     instead = "" if moved.old == NONE else f" in place of {moved.old}"
     return weight - 20, f"the {moved.name} {moved.new} was loaded{instead}{moved.on}"
 
@@ -243,7 +276,9 @@ def _path(moved: _Moved) -> _Meaning:
 
 
 def _nccl(moved: _Moved) -> _Meaning:
-    if moved.on or ("," in moved.new and "," not in moved.old):
+    if "," in moved.new and "," not in moved.old and not moved.on:  # It may hold several programs.
+        return 70, f"the log shows several versions of NCCL: {moved.new}, in place of {moved.old}"
+    if moved.on:
         return (
             92,
             f"the ranks run different versions of NCCL: {moved.new}{moved.on}, not {moved.old}",

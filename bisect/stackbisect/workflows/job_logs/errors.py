@@ -2,8 +2,10 @@
 
 import re
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from enum import Enum, auto
 from itertools import pairwise
 
@@ -25,7 +27,10 @@ class Kind(Enum):
     STATUS = auto()  # Where its collectives stand.
     EXITED = auto()  # The launcher says that it failed, and not why.
     ENDED = auto()  # The job failed.
-    STOPPED = auto()  # The scheduler ended the job.
+    STOPPED = auto()  # The scheduler or the user ended the job.
+
+
+ENDINGS = (Kind.KILLED, Kind.EXITED, Kind.ENDED, Kind.STOPPED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +38,7 @@ class Error:
     """One line of trouble. `order` counts the errors before it.
 
     The line may name its `rank`, `host` or `pid`, and its `tags` may tell. `peer` is the name or
-    the address of a host that it complains of.
+    the address of a host that it complains of. `is_repeated` if it came just before, tagged alike.
     """
 
     kind: Kind
@@ -41,7 +46,7 @@ class Error:
     file: int = 0
     line: int = 0
     order: int = 0
-    time: str = ""
+    time: datetime | None = None
     tags: Tags = ()
     rank: int | None = None
     host: str = ""
@@ -49,6 +54,7 @@ class Error:
     device: int | None = None
     peer: str = ""
     process: Process | None = None
+    is_repeated: bool = False
 
 
 _LONGEST_LINE, _LOOKING_BACK = 2000, 4000
@@ -57,6 +63,8 @@ _LONGEST_LINE, _LOOKING_BACK = 2000, 4000
 _WORDS = (
     *((it, re.compile(b"")) for it in (b"rror:", b"Error\n", b"NCCL WARN ", b"Test NCCL failure")),
     (b"xception", re.compile(rb"xception[:\n]")),
+    (b"StopIter", re.compile(b"")),
+    (b".exc.", re.compile(rb"\.exc\.\w+: ")),
     (b"ignal", re.compile(rb"ignal:? (?:\d|SIG|[A-Z][a-z])")),
     (b"code", re.compile(rb"code(?:(?<=exitcode)|(?<=xit code)|(?<=turn code)|(?<=atus code))")),
     *((mark.encode(), re.compile(b"")) for mark in MARKS),
@@ -71,7 +79,7 @@ _PEER = re.compile(r"(?:peer|[Cc]onnect to|connecting to) \[?([\w.:-]+?)(?:%\w+)
 _OF_A_PEER = re.compile(
     r"remote peer|Connection (?:closed|reset|refused|timed out)|[Cc]onnect to .* failed"
     r"|No route to host|Broken pipe|(?:status=(?:\w+\()?|with error )(?:5|9|1[0-3])\b"
-    r"|NET/OFI Request.* completed with error"
+    r"|NET/OFI Request.* completed with error|access of peer GPU memory"
 )
 _OWN_FAULT = re.compile(
     r"Cuda failure(?!.*(?:already enabled|driver shutting down))|Failed to CUDA (?:calloc|malloc)"
@@ -83,7 +91,8 @@ _OWN_FAULT = re.compile(
 )
 _PORT_DOWN = re.compile(r"async event ?: (?:port error|local catastrophic)")
 _EXCEPTION = re.compile(
-    r"(?:^|(?<=[\s:\]]))(?<!raise )(?<!except )(?:\w+\.){0,9}\w{1,60}(?:Error|Exception)(?:: .*|$)"
+    r"(?:^|(?<=[\s:\]]))(?<!raise )(?<!except )(?:\w+\.){0,9}"
+    r"(?:\w{1,60}(?:Error|Exception)|(?<!\w )Exception|StopIteration|exc\.\w{1,60})(?:: .*|$)"
 )
 _FATAL = re.compile(
     r"(?:(?<=terminated with exception: )|(?<=what\(\):  ))CUDA (?:driver )?error: .*"
@@ -92,15 +101,24 @@ _FATAL = re.compile(
 _OF_COMMUNICATION = re.compile(
     r"NCCL [Ee]rror|nccl[A-Z]\w+(?:Error|Usage)|nccl\w+ failed|Dist(?:Backend|Network|Store)Error"
     r"|/gloo/|TCPStore|Rendezvous\w*Error|Socket Timeout|HorovodInternalError|Broken pipe"
-    r"|Test NCCL failure|ActorDiedError|RayActorError"
+    r"|Test NCCL failure|ActorDiedError|RayActorError|access of peer GPU memory|CheckpointException"
+    r"|monitoredBarrier|store based barrier|client socket has (?:timed out|failed to connect)"
+    r"|Detected mismatch between collectives|DDP expects same model"
 )
+_OF_ITS_GPU = re.compile(r"unhandled cuda error|ncclUnhandledCudaError")
 _OF_THE_END = re.compile(
     r"SignalException|killed by signal: (?:Terminated|Interrupt)|Process(?:Exited|Raised)Exception"
     r"|mpirun failed|Horovod detected|RayTaskError|^srun: error: \S+: tasks? |CANCELLED AT"
-    r"|exits with return code = -?[1-9]|a non-zero exit code"
+    r"|a non-zero exit code"
 )
-_HANDLED = re.compile(r"(?i)warn|retry|ignor")
-_STOPPED = re.compile(r"CANCELLED AT \S+ (DUE TO (?:TIME LIMIT|PREEMPTION|JOB REQUEUE))")
+# These words may also be part of the name of a pod or a host.
+_HANDLED = re.compile(r"WARN|\[W\d* |(?<![-/])(?i:warn|retry|ignor)(?!\w*[-/])")
+_LIVES_ON = re.compile(rb"Exception (?:ignored|in thread)|--- Logging error ---")
+_CHAINED = re.compile(rb"During handling of the above|was the direct cause of the following")
+_STOPPED = re.compile(
+    r"CANCELLED AT \S+( DUE TO (?:TIME LIMIT|PREEMPTION|JOB REQUEUE))"
+    r"|JOB \d+ ON \S+ CANCELLED AT \S+ \*"
+)
 _NODE_FAILURE = re.compile(r"error: Node failure on ([\w.-]+)")
 _SRUN = re.compile(
     r"srun: error: ([\w.-]+): (tasks? [\d,-]+): "
@@ -113,11 +131,18 @@ _HANDLER = re.compile(
     r"\[([\w.-]+) *:(\d{1,9})(?::\d+:\d+)?\] (?:Caught signal |Signal: .*?\()(\d{1,2})"
 )
 _HOROVODRUN = re.compile(r"Process (\d{1,7}) exit with status code (\d{1,3})")
+_DEEPSPEED = re.compile(r"exits with return code = (-?[1-9]\d{0,2})")
+_SPAWN = re.compile(r"ProcessExitedException: process \d+ terminated with signal (SIG[A-Z]+)")
 _TORCHRUN = re.compile(r"failed \(exitcode: (-?\d{1,3})\) local_rank: \d+ \(pid: (\d{1,9})\)")
 _TORCHRUN_REPORT = re.compile(r"exitcode +: (-?\d{1,3}) \(pid: (\d{1,9})\)")
 _OF_THE_REPORT = re.compile(r"Root Cause|\b(?:host|rank|exitcode)  +: ")
 _ROOT_CAUSE = re.compile(r"Root Cause.*\n.* host +: (\S+).*\n.* rank +: (\d{1,7}) ")
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+
+
+def highest_rank(errors: Iterable[Error]) -> int:
+    """Returns the highest rank that torch or a launcher has named, or -1."""
+    return max((it.rank for it in errors if it.rank is not None), default=-1)
 
 
 def suspect_lines(text: bytes) -> list[tuple[int, int]]:
@@ -144,10 +169,20 @@ def errors_in(text: bytes, start: int, end: int, earlier: bytes, file: int) -> I
     else:
         before = earlier[-_LOOKING_BACK:] * (start < _LOOKING_BACK)
         before += text[max(start - _LOOKING_BACK, 0) : start]
-        each = (_of_launcher(it, before, file) or _of_rank(it, before, file) for it in _parts(line))
+        each = (
+            _of_slurm(it, file) or _of_launcher(it, before, file) or _of_rank(it, before, file)
+            for it in _parts(line)
+        )
         errors = list(filter(None, each))
-    time = _TIME.search(line, 0, 200)
-    yield from (replace(it, time=f"{time[1]} {time[2]}") if time else it for it in errors)
+    yield from (_with_time(it, line) for it in errors)
+
+
+def _with_time(error: Error, line: str) -> Error:
+    if found := _TIME.search(line[:200].partition(error.text[:20])[0]):
+        with suppress(ValueError):
+            time = datetime.fromisoformat(f"{found[1]} {found[2]}")
+            return replace(error, time=time.replace(tzinfo=UTC))
+    return error
 
 
 def _parts(line: str) -> list[str]:
@@ -181,15 +216,19 @@ def _peer(text: str) -> str:
     return found[1] if found else ""
 
 
-def _of_launcher(line: str, before: bytes, file: int) -> Error | None:
+def _of_slurm(line: str, file: int) -> Error | None:
     if found := _STOPPED.search(line):
-        return Error(Kind.STOPPED, f"cancelled {found[1].lower()}")
+        return Error(Kind.STOPPED, f"cancelled{(found[1] or '').lower()}")
     if found := _NODE_FAILURE.search(line):
         return Error(Kind.UNCAUGHT, "Slurm reports a failure of the node", host=found[1])
     if found := _SRUN.search(line):
         kind = Kind.KILLED if found[3] == "Killed" else Kind.UNCAUGHT
         label = (f"file {file}", f"{found[2].partition(' ')[2]}:")
         return Error(kind, f"{found[2]}: {found[3]}", host=found[1], tags=label)
+    return None
+
+
+def _of_launcher(line: str, before: bytes, file: int) -> Error | None:
     if found := _MPIRUN.search(line):
         return replace(_ending(-int(found[3])), rank=int(found[1]), host=found[2])
     if found := _HANDLER.search(line):
@@ -197,6 +236,11 @@ def _of_launcher(line: str, before: bytes, file: int) -> Error | None:
     if found := _HOROVODRUN.search(line):
         status = int(found[2])
         return replace(_ending(128 - status if status > 128 else status), rank=int(found[1]))
+    if found := _DEEPSPEED.search(line):
+        return replace(_ending(int(found[1])), tags=tags_of(line[: found.start()], file))
+    if (found := _SPAWN.search(line)) and found[1] in signal.Signals.__members__:
+        tags = tags_of(line[: found.start()], file)
+        return replace(_ending(-signal.Signals[found[1]]), tags=tags)
     if found := _TORCHRUN.search(line):
         tags = tags_of(line[: found.start()], file)
         return replace(_ending(int(found[1])), pid=int(found[2]), tags=tags)
@@ -238,12 +282,12 @@ def _of_rank(line: str, before: bytes, file: int) -> Error | None:
     elif STATUS.search(line):
         kind, text = Kind.STATUS, line
     elif fatal:
-        kind = Kind.UNCAUGHT
-    elif _HANDLED.search(prefix):
+        kind = Kind.VICTIM if _OF_COMMUNICATION.search(text) else Kind.UNCAUGHT
+    elif _HANDLED.search(prefix) or (raised and not ranked and _is_survived(before)):
         return None
     elif _OF_THE_END.search(line) or "ChildFailedError:" in line:
         kind = Kind.ENDED
-    elif (raised and is_echo(text)) or _OF_COMMUNICATION.search(text):
+    elif _is_of_a_victim(text, bool(raised)):
         kind = Kind.VICTIM
     # torch puts the rank before the traceback that ends a process, and before no other.
     elif raised and ranked and prefix.endswith(f"[rank{ranked[1]}]: "):
@@ -254,3 +298,14 @@ def _of_rank(line: str, before: bytes, file: int) -> Error | None:
         return None
     rank = int(ranked[1]) if ranked else None
     return Error(kind, text, tags=tags_of(prefix, file), rank=rank, peer=_peer(text))
+
+
+def _is_of_a_victim(text: str, is_raised: bool) -> bool:
+    follows = (is_raised and is_echo(text)) or _OF_COMMUNICATION.search(text)
+    return bool(follows) and not (is_raised and _OF_ITS_GPU.search(text))
+
+
+def _is_survived(before: bytes) -> bool:
+    """Returns whether the traceback that ends here is a thread's, a finaliser's or a logger's."""
+    *marked, since = _LIVES_ON.split(before)
+    return bool(marked) and since.count(b"Traceback (") - len(_CHAINED.findall(since)) == 1

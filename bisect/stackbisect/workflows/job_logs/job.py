@@ -5,14 +5,20 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
-from stackbisect.model.errors import UsageError
-from stackbisect.workflows.job_logs.errors import Error, Kind, errors_in, suspect_lines
+from stackbisect.workflows.job_logs.errors import (
+    Error,
+    Kind,
+    errors_in,
+    highest_rank,
+    suspect_lines,
+)
 from stackbisect.workflows.job_logs.nccl_info import Fact, Facts, InfoReader
-from stackbisect.workflows.job_logs.processes import MOST_PROCESSES, Process, Processes, Tags
+from stackbisect.workflows.job_logs.processes import MOST_PROCESSES, Processes
+from stackbisect.workflows.job_logs.starts import split_into_starts
 from stackbisect.workflows.job_logs.stream import Block, CutShortError, blocks_of, files_of
 
 _MOST_OF_ONE_SOURCE, _MOST_ERRORS = 8, 50_000
-_KEPT_TEXT = 700
+_KEPT_TEXT, _NEAR = 700, 200
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 # Of a repeated error of these kinds the last counts, since the process outlived the others.
 _OWN = (Kind.UNCAUGHT, Kind.RAISED, Kind.FAULT, Kind.LOST_PEER)
@@ -21,7 +27,7 @@ _OWN = (Kind.UNCAUGHT, Kind.RAISED, Kind.FAULT, Kind.LOST_PEER)
 @dataclass(frozen=True)
 class Job:
     """What a log shows. `lengths` has the number of lines of each of its `files`, and `notes` say
-    what could not be read."""
+    what could not be read. `starts` has the processes and errors of each time that it began."""
 
     path: Path
     files: list[Path]
@@ -30,6 +36,13 @@ class Job:
     facts: Facts
     errors: list[Error]
     notes: list[str]
+    starts: list[tuple[Processes, list[Error]]]
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the log has no line of NCCL's and no sign of a failure."""
+        has_errors = any(it.kind is not Kind.RAISED for it in self.errors)
+        return not (self.facts or self.processes or has_errors)
 
     @cached_property
     def whole_hosts(self) -> set[str]:
@@ -51,24 +64,22 @@ def read_job(path: Path, advance: Callable[[int], None] = lambda _: None) -> Job
         except CutShortError:
             notes.append(f"{file} is cut short, and was read up to line {lengths[-1]}.")
         advance(100 * number // len(files))
-    processes = reader.processes
-    highest_rank = max((it.rank for it in reader.errors if it.rank is not None), default=-1)
-    facts = reader.info.facts(processes.settle(highest_rank))
-    errors = list(_attributed(reader.errors, processes))
-    if not (facts or processes or any(it.kind is not Kind.RAISED for it in errors)):
-        lines = sum(lengths) - len(lengths)
-        piped = " With --list, a pipe is read as a list of packages." * path.is_fifo()
-        raise UsageError(
-            f"{path} has no line of NCCL's and no failed rank, in {lines:,} lines.{piped}",
-            "Run the job with NCCL_DEBUG=INFO, and keep both standard output and standard error.",
-        )
+    processes, errors = reader.processes, reader.errors
+    facts = reader.info.facts(processes.settle(highest_rank(errors)))
+    starts = [
+        (members, list(_attributed(its_errors, members)))
+        for members, its_errors in split_into_starts(processes, errors, files)
+    ]
+    errors = [it for _, its_errors in starts for it in its_errors]
+    if starts[1:]:
+        notes.append(f"{path} holds {len(starts)} starts of a job. A difference may be of any one.")
     if not processes and facts.keys() <= {Fact.NCCL, Fact.CUDA}:
         notes.append(f"{path} has no NCCL INFO lines. Run the job with NCCL_DEBUG=INFO.")
     if processes.overflowed:
         notes.append(f"Only the first {MOST_PROCESSES:,} processes of {path} were read.")
     if reader.overflowed:
         notes.append(f"Only the first {_MOST_ERRORS:,} distinct errors of {path} were read.")
-    return Job(path, files, lengths, processes, facts, errors, notes)
+    return Job(path, files, lengths, processes, facts, errors, notes, starts)
 
 
 class _Reader:
@@ -95,7 +106,9 @@ class _Reader:
 
     def _keep(self, error: Error, file: int, line: int) -> None:
         order, self._now = self._now, self._now + 1
-        source = error.kind, error.rank, error.host, error.pid, error.tags
+        # A job's later start has more processes before it, so its errors are no repeats.
+        start = len(self.processes) if error.kind is not Kind.WARNED else 0
+        source = error.kind, error.rank, error.host, error.pid, error.tags, start
         if source not in self._errors and self._kept >= _MOST_ERRORS:
             self.overflowed = True
             return
@@ -109,7 +122,8 @@ class _Reader:
         if key in kept or (is_full and kept):
             if error.kind not in _OWN:
                 return
-            del kept[key if key in kept else next(reversed(kept))]
+            earlier = kept.pop(key) if key in kept else kept.popitem()[1]
+            error = replace(error, is_repeated=line - earlier.line <= _NEAR)
             self._kept -= 1
         process = None
         if error.device is not None and error.pid is not None:
@@ -126,17 +140,7 @@ class _Reader:
 
 def _attributed(errors: list[Error], processes: Processes) -> Iterator[Error]:
     """Yields each error with all that can be told of who had it."""
-    is_whole = 0 < processes.size <= len(processes.by_rank)
-
-    @cache
-    def by_marks(tags: Tags, pid: int | None, host: str) -> tuple[Process | None, str]:
-        found = processes.behind(tags, pid, host)
-        # A line that only shares its file with the processes that are known may be of any other.
-        is_narrowed = bool(pid or tags[1:]) or (len(found) < len(processes) and not host)
-        hosts = {it.host for it in found} if is_narrowed or is_whole else set()
-        process = found[0] if len(found) == 1 and is_narrowed else None
-        return process, hosts.pop() if len(hosts) == 1 else host
-
+    by_marks = cache(processes.behind)
     for error in errors:
         process, host = error.process, error.host.partition(".")[0]
         if error.rank is not None and processes.size:

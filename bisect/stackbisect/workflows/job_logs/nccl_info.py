@@ -62,7 +62,7 @@ _REPEATED = re.compile(r"\s*\[repeated \d+x across cluster\].*")  # Ray's.
 _INTERFACE = re.compile(r"(?:^|(?<=[\] ]))([\w.@-]+):([\w.:%-]*)<\d+>")
 _NIC = re.compile(r"\[\d+\](\S+?):(\d+)/(IB|RoCE)")
 # The part of an interface's name that is made anew on each host.
-_GENERATED = re.compile(r"(?<=veth)\w+|(?<=br-)\w+|(?<=cali)\w+|(?<=enx)\w+|(?<=lxc)\w+")
+_GENERATED = re.compile(r"(?:(?<=veth|cali)|(?<=br-|enx|lxc|ibP|enP))\w+")
 _NETWORK_AND_MORE = re.compile(r"^(Using network [\w ]+).*")
 _DIRECTIONS = {b"nd]": b"send ", b"ve]": b"receive "}
 _NO_TRANSPORT = b"a list of ranks"
@@ -81,7 +81,9 @@ def _interfaces(fact: Fact, text: str) -> Iterator[tuple[str, str]]:
 def _nics(found: re.Match[str]) -> Iterator[tuple[str, str]]:
     nics = _NIC.findall(found[1])
     if nics:
-        names = {name if port == "1" else f"{name}:{port}" for name, port, _ in nics}
+        # Some versions list two ports that they use as one as `mlx5_0+mlx5_1`.
+        each = ((name, port) for merged, port, _ in nics for name in merged.split("+"))
+        names = {name if port == "1" else f"{name}:{port}" for name, port in each}
         yield Fact.NICS, " ".join(sorted(names))
         yield Fact.LINK_LAYER, " and ".join(sorted({layer for *_, layer in nics}))
     yield from (it for it in _interfaces(Fact.SOCKETS, found[2]) if it[0] == Fact.ADDRESS)
@@ -224,7 +226,8 @@ class InfoReader:
                 self._read_communicator(process, before, message, now)
             # The graphs of later communicators depend on who is in them.
             elif subject != _GRAPH or (process.began and process.last_initialised is None):
-                process.began |= subject == _START
+                if subject == _START:
+                    process = self._begun(process, message, now)
                 if is_whole:
                     tally = self._by_message.get(message) or self._tally_of(message)
                     tally[process.host] = tally.get(process.host, 0) + 1
@@ -249,6 +252,15 @@ class InfoReader:
         self._by_header[header] = self._by_header[of_process] = process
         return process
 
+    def _begun(self, process: Process, message: bytes, now: int) -> Process:
+        """Returns the process that begins. One that begins again is a restarted container's."""
+        is_again = process.began and now > process.first_seen and b"Using" in message
+        if is_again and process is not self._nameless:
+            process = self._processes.add(process.host, process.pid, now, process.tags) or process
+            self._by_header.clear()
+        process.began = True
+        return process
+
     def _read_communicator(self, process: Process, before: bytes, text: bytes, now: int) -> None:
         if b"Init COMPLETE" in text:
             process.last_initialised = now
@@ -256,12 +268,12 @@ class InfoReader:
         if not found or (size := int(found[2])) < process.size:
             return
         if size > process.size:
-            process.size, process.ranks = size, {}
+            process.size, process.ranks = size, set()
         if found[3] and len(self._nodes) < _MOST_READINGS:
             self._nodes[size] = int(found[3])
         device = _DEVICES.get(before[-3:])
-        if device is not None and device not in process.ranks:
-            process.ranks[device] = int(found[1])
+        if device is not None and len(process.ranks) < _MOST_REMEMBERED:
+            process.ranks.add((device, int(found[1])))
 
     def _keep_torn(self, host: str, piece: bytes) -> None:
         if len(self._torn) < _MOST_TORN and host != _NAMELESS:

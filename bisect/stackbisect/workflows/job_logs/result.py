@@ -37,11 +37,20 @@ class Comparison:
         compared = self.compared
         if not self.finished:
             return "The run did not finish"
-        if compared.new.failure and (compared.new.failure.names_someone or not compared.changes):
+        telling = [it for it in compared.changes if not it.is_minor]
+        if compared.new.failure and (compared.new.failure.names_someone or not telling):
             return compared.new.failure.summary
+        if telling:
+            return telling[0].meaning
+        if not self._show_the_setup:
+            return "The logs show too little of NCCL's setup to be compared"
         if compared.changes:
-            return compared.changes[0].meaning
+            return "Nothing differs that is likely to matter"
         return "Nothing differs in what both logs show"
+
+    @property
+    def _show_the_setup(self) -> bool:
+        return bool(self.compared.old.hosts and self.compared.new.hosts)
 
     @property
     def reason(self) -> str:
@@ -50,8 +59,11 @@ class Comparison:
             said += [f"In {path}, {failure.summary}."] * (failure.summary != self.headline)
         if not self.failures:
             said.append("Neither log shows a failure.")
+        elif not compared.new.failure:
+            said.append("Only the first log shows a failure. The good job's log should come first.")
         if not compared.changes:
-            return " ".join([*said, "NCCL was set up alike, as far as both logs show."])
+            alike = "NCCL was set up alike, as far as both logs show."
+            return " ".join([*said, alike if self._show_the_setup else "No setup was compared."])
         first = compared.changes[0].meaning
         which = "" if first == self.headline else f" The most telling: {first}."
         listed = f"The logs show {count(len(compared.changes), 'difference')}, read and not tested."

@@ -5,6 +5,7 @@ from pathlib import Path
 from stackbisect.journal.arguments import CommandLine
 from stackbisect.journal.directory import RunDirectory, new_run_path
 from stackbisect.journal.events.job_logs import LogsCompared, LogSummary
+from stackbisect.model.errors import UsageError
 from stackbisect.model.progress import Progress
 from stackbisect.runner.recording import recorded
 from stackbisect.system.host import detect_host
@@ -22,10 +23,23 @@ def compare_logs(
         with progress.activity(f"reading {log}") as advance:
             jobs.append(read_job(log, advance))
     compared = compare_jobs(*jobs)
+    # The first rank to go wrong can be named whatever the first log lacks.
+    for job in jobs[1:] if compared.new.failure else jobs:
+        _refuse_if_silent(job)
     path = out or new_run_path(Path("reports"), "compare")
     with recorded(WORKFLOW, command_line, path, detect_host(), progress, build_report) as run:
         run.journal.append(compared)
     return run
+
+
+def _refuse_if_silent(job: Job) -> None:
+    if job.is_silent:
+        lines = sum(job.lengths) - len(job.lengths)
+        piped = " With --list, a pipe is read as a list of packages." * job.path.is_fifo()
+        raise UsageError(
+            f"{job.path} has no line of NCCL's and no failed rank, in {lines:,} lines.{piped}",
+            "Run the job with NCCL_DEBUG=INFO, and keep both standard output and standard error.",
+        )
 
 
 def compare_jobs(good: Job, bad: Job) -> LogsCompared:

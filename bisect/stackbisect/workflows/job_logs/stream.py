@@ -50,6 +50,8 @@ _UNESCAPED = {
     b"\\u001B": b"\x1b",
 }
 _ESCAPE = re.compile(rb"\\(?:u00..|.)")
+# This is a third of Docker's log, and every later search is faster without it.
+_END_OF_DOCKERS = re.compile(rb'\\n", ?"stream": ?"std...", ?"time": ?"[^"]*"\}')
 _QUOTES_END_TEXT = bytes.maketrans(b'"', b"\r")
 
 
@@ -163,6 +165,8 @@ def _chunks(stream: _Readable) -> Iterator[bytes]:
 def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Converts the UTF-16 that PowerShell saves."""
     first = next(chunks)
+    if re.match(rb"(?:[^\0]\0){8}", first):  # The end of such a file has no byte order mark.
+        first = codecs.BOM_UTF16_LE + first
     if not first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         yield first.removeprefix(codecs.BOM_UTF8)
         yield from chunks
@@ -188,6 +192,7 @@ def _whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 def _plain(text: bytes, is_json: bool) -> bytes:
     if is_json:
+        text = _END_OF_DOCKERS.sub(b"", text)
         used = set(_ESCAPE.findall(text))
         for escape in filter(used.__contains__, _UNESCAPED):
             text = text.replace(escape, _UNESCAPED[escape])
