@@ -3,9 +3,11 @@
 import argparse
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from stackbisect.cli import answer, nodes, options, own_python, run_spec, search_flags
 from stackbisect.cli.answer import conclude, conclude_logs, print_sides
@@ -13,19 +15,22 @@ from stackbisect.cli.terminal import Terminal
 from stackbisect.config.cell import Cell
 from stackbisect.config.cell_id import ids_meant
 from stackbisect.config.project import Project
-from stackbisect.journal.directory import check_usable, read_locks
+from stackbisect.journal.directory import check_usable, holds_run, read_locks
 from stackbisect.journal.events.bisection import BARE_PROJECT
 from stackbisect.journal.events.environment import SidesListed
 from stackbisect.model.errors import ExitCode, UsageError, suggest
 from stackbisect.probes.base import Probe
+from stackbisect.report.result import RESULT
 from stackbisect.runner.context import RunContext
 from stackbisect.runtimes.host import host_cell
+from stackbisect.system.pipes import looking_into
 from stackbisect.workflows.bisect.trials import Patterns
 from stackbisect.workflows.environment.compare import CompareRequest, compare
 from stackbisect.workflows.environment.experiment import Method
 from stackbisect.workflows.environment.listings import (
     TwoListings,
     compared_listings,
+    is_a_listing,
     may_be_a_listing,
 )
 from stackbisect.workflows.environment.sides import (
@@ -79,7 +84,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     names = [args.a, *args.others]
-    kind, *others = _kinds(args, names)
+    if vars(args).get("resumes") and compared_listings(args.out):  # The files may be gone.
+        return _run(args, names, [_LISTING] * len(names), terminal)
+    with _starts_of_pipes(names) as starts:
+        return _run(args, names, _kinds(args, names, starts), terminal)
+
+
+def _run(
+    args: argparse.Namespace, names: Sequence[str], kinds: Sequence[_Kind], terminal: Terminal
+) -> ExitCode:
+    kind, *others = kinds
     for name, other in zip(args.others, others, strict=True):
         if other != kind:
             raise UsageError(
@@ -175,26 +189,36 @@ _PATHS: Sequence[tuple[Callable[[Path], bool], _Kind]] = (
 """The kinds of path, each after its test. The first that holds counts, and else `_RESULT`."""
 
 
-def _kinds(args: argparse.Namespace, names: Sequence[str]) -> list[_Kind]:
-    """Returns each side's kind. To look into a pipe would use it up, so the rest of the command
-    must show that one is a listing."""
-    kinds = [_kind(args, name) for name in names]
-    if _LISTING not in kinds and not (args.list or _has_check(args)):
-        return kinds
-    pipes = (os.path.exists(it) and Path(it).is_fifo() for it in names)  # noqa: PTH110
-    return [_LISTING if is_pipe else it for it, is_pipe in zip(kinds, pipes, strict=True)]
+@contextmanager
+def _starts_of_pipes(names: Sequence[str]) -> Iterator[dict[str, Path]]:
+    """Yields a file with the start of each side that is a pipe."""
+    pipes = [it for it in dict.fromkeys(names) if os.path.exists(it) and Path(it).is_fifo()]  # noqa: PTH110
+    with ExitStack() as stack:
+        starts = {it: Path(stack.enter_context(TemporaryDirectory()), "start") for it in pipes}
+        for name, start in starts.items():
+            stack.enter_context(looking_into(Path(name), start))
+        yield starts
+
+
+def _kinds(args: argparse.Namespace, names: Sequence[str], starts: dict[str, Path]) -> list[_Kind]:
+    """Returns each side's kind. A log without NCCL's lines is known by its name, which a pipe
+    lacks. So a pipe of no other kind is a log, unless the rest of the command asks for listings."""
+    kinds = {it: _kind(args, str(starts.get(it, it))) for it in names}
+    unsure = {it for it in starts if kinds[it] == _LISTING and not is_a_listing(starts[it])}
+    sure = [kind for it, kind in kinds.items() if it not in unsure]
+    if _LISTING not in sure and not (args.list or _has_check(args)):
+        kinds |= dict.fromkeys(unsure, _LOG)
+    return [kinds[it] for it in names]
 
 
 def _kind(args: argparse.Namespace, name: str) -> _Kind:
     if name.startswith(_IMAGE_PREFIX):
         return _IMAGE
-    if vars(args).get("resumes") and compared_listings(args.out):  # The files may be gone.
-        return _LISTING
     matrix = run_spec.matrix_from(args)
     ids = [*(cell.id for cell in matrix.cells), *(dropped.id for dropped in matrix.dropped)]
     # os.path answers False where Path raises, as for a name that is too long.
     if os.path.exists(name) and name not in ids:  # noqa: PTH110
-        return next((kind for holds, kind in _PATHS if holds(Path(name))), _RESULT)
+        return _kind_of_path(Path(name))
     if ids_meant(name, ids, matrix.cells):
         return _CELL
     if ":" in name:
@@ -205,7 +229,17 @@ def _kind(args: argparse.Namespace, name: str) -> _Kind:
     )
 
 
-def _check_out(args: argparse.Namespace, read: list[str]) -> None:
+def _kind_of_path(path: Path) -> _Kind:
+    kind = next((kind for holds, kind in _PATHS if holds(path)), _RESULT)
+    if kind == _RESULT and path.is_dir() and not (holds_run(path) or (path / RESULT).exists()):
+        raise UsageError(
+            f"{path} is a directory that holds no environment, no job's logs and no run.",
+            "Name a file in it, such as its lock file, or its venv.",
+        )
+    return kind
+
+
+def _check_out(args: argparse.Namespace, read: Sequence[str]) -> None:
     if args.out:
         if any(Path(it).resolve().is_relative_to(args.out.resolve()) for it in read):
             raise UsageError(f"{args.out} holds a file that is to be read.", "Give another --out.")

@@ -231,6 +231,33 @@ def test_two_reports_of_collect_env_differ_in_what_both_could_collect(read):
     }
 
 
+@pytest.mark.parametrize(
+    "pasted",
+    [
+        COLLECTED.replace("\n\n", "\0").replace("\n", " ").replace("\0", "\n\n"),
+        f"{COLLECTED.strip()} cc @someone @another\n",
+        COLLECTED.replace("numpy==1.26.4", "numpy (1.26.4)").replace("False", "No"),
+        f"{COLLECTED}[pip3] -orch==2.3.0\n",
+        COLLECTED.replace("torch==2.4.1", "torch==1.9.0"),
+    ],
+    ids=["outside a fence", "with a bot's cc", "old", "pip's leftover", "another Python's pip"],
+)
+def test_collect_env_reads_the_same_as_issues_have_it(read, pasted):
+    clean, found = read(COLLECTED), read(pasted)
+    versions = {name: it.partition("+")[0] for name, it in shown(found).items()}
+    assert (versions, found.conda, found.facts) == (shown(clean), clean.conda, clean.facts)
+
+
+@pytest.mark.parametrize("text", ["-orch==2.3.0\nsix==1.0", "Package Version\n~ip 22.0\nsix 1.0"])
+def test_what_an_interrupted_pip_has_left_is_no_package(read, text):
+    assert shown(read(text)) == {"six": "1.0"}
+
+
+def test_pdms_lock_is_not_taken_for_poetrys(read):
+    with pytest.raises(UsageError, match="which is not read"):
+        read('[metadata]\nlock_version = "4.4"\n[[package]]\nname = "a"\nversion = "1"\n')
+
+
 def test_a_requirements_file_is_read_with_all_that_pip_allows(read, tmp_path, monkeypatch):
     monkeypatch.setenv("TOKEN", "s3cr3t-t0ken-value")
     files = {"sub/base.txt": "-c pins.txt\nsix\n-r ../saved", "sub/pins.txt": "six==1.16.0\nidna<4"}

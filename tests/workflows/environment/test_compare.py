@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.in_process import stackbisect
 from tests.support.packages import matrix_of, package_index, tiny_project
+from tests.support.pipes import piped
 from tests.support.schemas import validate
 
 BOTH = "import os, sb_dial\nassert sb_dial.ok or 'STRICT' not in os.environ, 'too strict'\n"
@@ -121,3 +122,15 @@ def test_saved_results_of_like_stacks_differ_by_their_checks_and_timings(tmp_pat
     assert said in validate(ran.result)["headline"]
     for file in ("index.html", "summary.md"):
         assert ("that differ" in (ran.out / file).read_text()) == ("against" in said)
+
+
+@pytest.mark.parametrize("flags", [[], ["--list"]])
+def test_saved_results_may_be_pipes_of_any_length(tmp_path, monkeypatch, flags):
+    monkeypatch.setattr("stackbisect.system.pipes._LOOKED_AT", 40)
+    saved = (
+        json.dumps({"schema": 1, "job": "probe", "checks": [check(verdict=it)], "stack": {}})
+        for it in ("pass", "hang")
+    )
+    pipes = map(piped, (tmp_path / "a", tmp_path / "b"), saved)
+    ran = stackbisect("compare", *pipes, *flags, out=tmp_path / "out")
+    assert "pass against hang" in ran.result["headline"]

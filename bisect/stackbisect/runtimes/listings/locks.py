@@ -42,6 +42,9 @@ def read_lock(text: Text, markers: Markers) -> Listing:
     with _reading(text):
         if "lock-version" in document or "packages" in document:
             return _pylock(text, document, markers)
+        if "lock_version" in document.get("metadata", ()):
+            cause = f"{text.name} is a pdm.lock, which is not read."
+            raise UsageError(cause, "Give `compare` what `pdm export` prints.")
         if "version" in document:
             return _UvLock(text, document, markers).listing()
         return _poetry(text, document, markers)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stackbisect.model.errors import UsageError
+from stackbisect.system.pipes import open_input
 from stackbisect.system.redaction import redact_file, remember_secrets
 from stackbisect.system.text import clipped, decode, without_colours
 
@@ -30,7 +31,8 @@ _PROMPT = re.compile(
 )
 _NOTICE = re.compile(
     r"\s*(?:\[notice\]|WARNING:|DEPRECATION:|Using Python \d|Note: you may need to restart"
-    r"|You should consider upgrading|Resolved \d+ packages? in)"
+    r"|You should consider upgrading|Resolved \d+ packages? in"
+    r"|[-~]\w[\w.-]+(?:==| +)\d\S*$)"  # What an interrupted pip has left, such as -orch.
 )
 _FENCE = re.compile(r"`{3,}|~{3,}")
 _LANGUAGE = re.compile(r"[\w+-]*")
@@ -187,7 +189,7 @@ def _without_credentials(text: str) -> str:
 
 def _read(name: str) -> str:
     try:
-        with Path(name).open("rb") as file:
+        with open_input(Path(name)) as file:
             content = file.read(LARGEST_FILE + 1)
     except (OSError, ValueError) as error:
         why = error.strerror if isinstance(error, OSError) else "that is no path"

@@ -40,6 +40,12 @@ def may_be_a_listing(path: Path) -> bool:
     return bool(JSON_LIST.match(text)) or not claims_to_be_a_result(text)
 
 
+def is_a_listing(path: Path) -> bool:
+    with suppress(UsageError):
+        return bool(read_listing(str(path), SavedFiles()))
+    return False
+
+
 def compared_listings(run: Path) -> bool:
     return (run / SIDES).is_dir()
 

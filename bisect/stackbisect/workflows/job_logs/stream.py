@@ -20,6 +20,7 @@ from zstandard import ZstdDecompressor, ZstdError
 from stackbisect.model.errors import UsageError
 from stackbisect.report.result import RESULT
 from stackbisect.suite.main import RESULT_MARK
+from stackbisect.system.pipes import open_input
 
 _BLOCK = 1 << 20
 _START = 1 << 16  # So much of a file shows its form.
@@ -73,8 +74,6 @@ class CutShortError(Exception):
 
 def is_job_log(path: Path) -> bool:
     """Returns whether a file or a directory is to be read as a job's log."""
-    if path.is_fifo():  # To look at it would use it up.
-        return True
     if path.is_dir():
         files = () if any((path / it).exists() for it in _NOT_OF_LOGS) else _files_under(path)
         return any(_holds_a_log(it, False) for it in islice(files, _SNIFFED_FILES))
@@ -121,7 +120,7 @@ def _files_under(directory: Path) -> Iterator[Path]:
 def blocks_of(file: Path) -> Iterator[Block]:
     line, is_json = 1, False
     try:
-        with file.open("rb") as raw:
+        with open_input(file) as raw:
             for text in _whole_lines(_as_utf8(_chunks(_decompressed(raw)))):
                 is_json = is_json or bool(_IN_JSON.search(text, 0, _START))
                 yield Block(_plain(text, is_json), line)

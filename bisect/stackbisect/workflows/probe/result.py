@@ -31,6 +31,7 @@ from stackbisect.report.result import (
 )
 from stackbisect.suite.catalogue import NOT_INSTALLED, gaps
 from stackbisect.suite.main import PROGRESS_MARK, RESULT_MARK
+from stackbisect.system.pipes import open_input
 from stackbisect.system.text import decode
 from stackbisect.workflows.matrix.result import Entry, Outcome, coverage_facts, errors_of_the_run
 
@@ -174,7 +175,7 @@ def read_saved(path: Path) -> str:
     """Returns the text of a file, or of a run directory's result.json."""
     file = path / RESULT if path.is_dir() else path
     try:
-        with file.open("rb") as stream:
+        with open_input(file) as stream:
             content = stream.read(_LARGEST_FILE + 1)
     except OSError as error:
         raise UsageError(f"{file} cannot be read: {error.strerror}.", "Check the path.") from error
