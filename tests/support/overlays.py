@@ -1,5 +1,7 @@
 """A user's Python with tiny real packages, and an index of their other releases."""
 
+import base64
+import hashlib
 import json
 import subprocess
 import tarfile
@@ -12,8 +14,16 @@ from uv import find_uv_bin
 from tests.support.venvs import site_of
 
 
-def wheel(folder, name, version, files=None, requires=(), scripts=(), plugins=(), headers=()):
-    """Writes a wheel. `scripts` and `plugins` are lines of entry points."""
+def _recorded(text):
+    digest = base64.urlsafe_b64encode(hashlib.sha256(text.encode()).digest()).decode()
+    return f"sha256={digest.rstrip('=')},{len(text.encode())}"
+
+
+def wheel(
+    folder, name, version, files=None, requires=(), scripts=(), plugins=(), headers=(), hashed=False
+):
+    """Writes a wheel. `scripts` and `plugins` are lines of entry points. If it is `hashed`, its
+    record has each file's hash."""
     stem = f"{name.replace('-', '_')}-{version}"
     metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", *headers]
     metadata += [f"Requires-Dist: {it}" for it in requires]
@@ -25,7 +35,8 @@ def wheel(folder, name, version, files=None, requires=(), scripts=(), plugins=()
         f"{stem}.dist-info/entry_points.txt": "\n".join(entry_points),
     }
     record = f"{stem}.dist-info/RECORD"
-    contents[record] = "".join(f"{path},,\n" for path in [*contents, record])
+    rows = [f"{path},{_recorded(it) if hashed else ','}\n" for path, it in contents.items()]
+    contents[record] = "".join([*rows, f"{record},,\n"])
     folder.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(file := folder / f"{stem}-py3-none-any.whl", "w") as archive:
         for path, content in contents.items():

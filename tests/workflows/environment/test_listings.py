@@ -5,10 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
 from stackbisect.runtimes.packages.installers import install_conda, solve_conda
 from stackbisect.runtimes.packages.resolve import usable_glibc
@@ -22,6 +22,7 @@ from tests.support.overlays import (
     wheel,
     write,
 )
+from tests.support.pipes import piped
 from tests.support.schemas import validate
 from tests.support.venvs import site_of, user_venv
 from tests.support.web import serving
@@ -71,17 +72,19 @@ def test_with_no_check_it_lists_and_installs_nothing(index, empty_cache, tmp_pat
     assert not [*empty_cache.glob("layers/*"), *empty_cache.glob("overlays/*")]
 
 
-def test_a_side_may_be_a_pipe(index, tmp_path):
-    os.mkfifo(pipe := tmp_path / "pipe")
-    threading.Thread(target=pipe.write_text, args=[BAD], daemon=True).start()
-    ran = stackbisect("compare", "good", pipe, out=tmp_path / "out")
+def test_sides_may_be_pipes(index, tmp_path):
+    pipes = piped(tmp_path / "a", GOOD), piped(tmp_path / "b", BAD)
+    ran = stackbisect("compare", *pipes, out=tmp_path / "out")
     assert names(ran, "differences") == ["sb-idle", "sb-gauge"]
+    refused = stackbisect("compare", "good", piped(tmp_path / "c", f"{BAD}no package\n"))
+    assert "line 4: 'no package' is no requirement" in refused.unwrapped
 
 
 def test_two_files_lead_to_the_release_and_its_line_and_share_what_is_alike(index, empty_cache):
     ran = compare("bad", "good", deep=True)
     assert (ran.code, names(ran)) == (0, ["sb-gauge"])
     assert [it["label"] for it in validate(ran.result, closed=True)["culprits"]] == ["sb-gauge 1.2"]
+    assert "undone" not in ran.result["reason"]
     assert "+ ok = False" in (ran.out / "index.html").read_text()
     laid = [*empty_cache.glob("overlays/overlay-*/lib/*/*/sb_base.py")]
     assert laid and all(it.is_symlink() for it in laid)
@@ -155,6 +158,55 @@ def test_a_package_is_not_blamed_for_needing_one_that_cannot_be_had(index):
     ran = compare(bad=GOOD.replace("gauge==1.0", "gauge==2.0") + "sb-secret==1.0\n")
     assert (ran.code, ran.result["headline"]) == (4, "No difference can be varied")
     assert set(names(ran, "unvaried")) == {"sb-gauge", "sb-secret"}
+
+
+@pytest.mark.parametrize("one", ["a file", pytest.param("a venv", marks=pytest.mark.e2e)])
+def test_a_package_whose_twin_overwrote_it_is_whole_without_the_twin(index, tmp_path, one):
+    for name, ok in (("sb-gauge", True), ("sb-twin", False)):
+        built = wheel(index, name, "3.0", {"sb_gauge.py": f"ok = {ok}\n"}, hashed=True)
+        if ok:
+            python_with(tmp_path / "a venv", built)
+            both = python_with(tmp_path / "both")
+        install(both, built)
+    write(tmp_path, {"a file": "sb-gauge==3.0\n"})
+    ran = compare(tmp_path / one, tmp_path / "both")
+    assert names(ran, "differences") == ["sb-twin"]
+    assert [(it["name"], it["new"]) for it in ran.result["needed"]] == [("sb-twin", "3.0")]
+    assert "sb-gauge and sb-twin install some of the same files" in ran.result["reason"]
+
+
+def test_a_version_is_not_blamed_for_an_edit_of_it_in_the_current_python(index, tmp_path):
+    python = tmp_path / "current/bin/python"
+    listed = wheel(index, "sb-gauge", "1.1", {"sb_gauge.py": "ok = True\n"}, hashed=True)
+    install(python, listed, *index.glob("sb_[bi]*-1.0-*"))
+    write(site_of(python), {"sb_gauge.py": "ok = False\n"})
+    ran = compare(bad=GOOD.replace("gauge==1.0", "gauge==1.1"))
+    assert "which is left as it is" in ran.unwrapped
+    assert (ran.code, ran.result["headline"]) == (4, "Neither fails here")
+
+
+@pytest.mark.parametrize("python", ["{0}/current/bin/python", "{1} run python"])
+def test_a_check_that_starts_another_python_still_gets_each_side(index, tmp_path, python):
+    install(tmp_path / "current/bin/python", *index.glob("sb_gauge-1.1*"))
+    project = '[project]\nname = "ours"\nversion = "0"\n'
+    command = f"UV_OFFLINE=1 {python.format(tmp_path, find_uv_bin())} check.py"
+    flags = ["--run", command, *QUICK, "--no-explain", "--with", "pyproject.toml"]
+    write(Path.cwd(), {"pyproject.toml": project, "bad": GOOD.replace("gauge==1.0", "gauge==1.3")})
+    ran = stackbisect("compare", "good", "bad", *flags, out=tmp_path / "out")
+    assert names(ran) == ["sb-gauge"]
+
+
+@pytest.mark.parametrize(
+    ("check", "said"),
+    [
+        ("assert sb_gauge.ok and sb_idle.version < '2'", "still fails, so there is a second cause"),
+        ("assert sb_idle.version < '2'\nsb_gauge.ok or {}['dial']", "fails in another way"),
+    ],
+)
+def test_a_second_cause_is_not_passed_over(index, check, said):
+    ran = compare(**{"check.py": f"import sb_gauge, sb_idle\n{check}\n"})
+    assert names(ran) == ["sb-idle"]
+    assert f"With only that undone, bad {said}" in ran.result["reason"]
 
 
 def report(driver, gauge="1.0"):
@@ -231,6 +283,7 @@ def test_a_run_resumes_from_the_files_that_it_kept(index, tmp_path):
     ("arguments", "said"),
     [
         (["good", "check.py"], "check.py, line 1: 'import sb_gauge' is no requirement"),
+        (["good", "."], "is a directory that holds no environment"),
         (["good", "debian:12"], "Name two of a kind"),
         (["good", "bad", "good"], "3 sides were given"),
         (["good", "bad", "--runtime", "docker"], "--runtime docker is for cells"),

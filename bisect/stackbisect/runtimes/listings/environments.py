@@ -1,7 +1,5 @@
 """Reads a venv or a conda prefix as a listing."""
 
-import base64
-import csv
 import hashlib
 import json
 import os
@@ -15,6 +13,7 @@ from stackbisect.model.errors import UsageError
 from stackbisect.runtimes.listings.conda import channel_name
 from stackbisect.runtimes.listings.listing import CondaEntry, Listing, PipEntry, local_path
 from stackbisect.runtimes.overlay.installed import Installed, UserPython
+from stackbisect.runtimes.overlay.twins import hash_of, overwritten_files, recorded_files
 from stackbisect.runtimes.packages.lock import CondaPackage
 
 _PROGRAM = re.compile(r"python[\d.t]*")
@@ -66,28 +65,36 @@ def conda_entries(prefix: Path) -> Iterator[CondaEntry]:
             raise UsageError(cause, "Install that package again.") from None
 
 
-@cache
 def build_of(package: Installed) -> str:
-    """Returns a digest of a package's files, which tells two builds of one version apart. A file is
-    read only if it was written after the package was installed."""
-    record, digest = package.files.metadata / "RECORD", hashlib.sha256()
-    with suppress(OSError, csv.Error):
-        installed_at = record.stat().st_mtime + _SECONDS_TO_INSTALL
-        rows = csv.reader(record.read_text("utf-8", "replace").splitlines())
-        for name, recorded, size in sorted(it for it in rows if len(it) == 3):
+    """Returns a digest of a package's files, which tells two builds of one version apart."""
+    lines = "".join(f"{name} {now}\n" for name, _, now in _hashes(package))
+    return hashlib.sha256(lines.encode()).hexdigest()[:8]
+
+
+def is_edited(package: Installed) -> bool:
+    """Returns whether a package from an index has been changed since it was installed."""
+    is_as_built = package.local or package.by_conda
+    return not is_as_built and any(then not in ("", now) for _, then, now in _hashes(package))
+
+
+@cache
+def _hashes(package: Installed) -> list[tuple[str, str, str]]:
+    """Returns each file with its hash as recorded, and as it is now. A file is read only if it was
+    written after the package was installed. What a twin wrote does not count, since that difference
+    is the twin's."""
+    found, twins = [], overwritten_files(package)
+    with suppress(OSError):
+        installed_at = (package.files.metadata / "RECORD").stat().st_mtime + _SECONDS_TO_INSTALL
+        for name, recorded, size in recorded_files(package.files):
             if not _OF_THE_INSTALLATION.match(name):
-                now = _hash_now(package.files.directory / name, recorded, size, installed_at)
-                digest.update(f"{name} {now}\n".encode())
-    return digest.hexdigest()[:8]
+                file = package.files.directory / name
+                is_same = recorded and (name in twins or _is_untouched(file, size, installed_at))
+                found.append((name, recorded, recorded if is_same else hash_of(file)))
+    return found
 
 
-def _hash_now(file: Path, recorded: str, size: str, installed_at: float) -> str:
-    try:
+def _is_untouched(file: Path, size: str, installed_at: float) -> bool:
+    with suppress(OSError):
         status = file.stat()
-        if recorded and str(status.st_size) == size and status.st_mtime <= installed_at:
-            return recorded
-        with file.open("rb") as opened:
-            digest = hashlib.file_digest(opened, "sha256").digest()
-    except OSError:
-        return "missing"
-    return f"sha256={base64.urlsafe_b64encode(digest).decode().rstrip('=')}"
+        return str(status.st_size) == size and status.st_mtime <= installed_at
+    return False

@@ -27,7 +27,7 @@ from typing import Any, Iterable, Iterator, Sequence
 _STARTUP = "stackbisect_startup"
 _BYTECODE = "__pycache__"
 # Careless packages install these, and the user's own must still be found.
-_NOT_A_PACKAGES_OWN = frozenset(
+NOT_A_PACKAGES_OWN = frozenset(
     {"test", "tests", "testing", "benchmark", "benchmarks", "scripts", "tools", "utils"}
     | {"doc", "docs", "example", "examples", "setup", "conftest", "build", "src"}
 )
@@ -87,7 +87,7 @@ class Distribution:
             name
             for name in found
             if normalised(name) == self.name
-            or not (name.startswith("__") or name.partition(".")[0] in _NOT_A_PACKAGES_OWN)
+            or not (name.startswith("__") or name.partition(".")[0] in NOT_A_PACKAGES_OWN)
         }
 
 
@@ -147,10 +147,13 @@ class Assembly:
         self._hidden = [it for it in theirs if it.name in gone]
         self._kept = [it for it in theirs if it.name not in gone]
 
-    def assemble(self, relinked: Sequence[str], bytecode: str | None) -> dict[str, Any]:
+    def assemble(
+        self, relinked: Sequence[str], bytecode: str | None, covered: Sequence[str]
+    ) -> dict[str, Any]:
         """Writes the overlay, and returns what its tasks need to know of it.
 
-        `relinked` are the user's packages that load the libraries of a laid one.
+        `relinked` are the user's packages that load the libraries of a laid one. `covered` are the
+        prefixes of other Pythons that the overlay stands for.
         """
         self._make_environment()
         for prefix in self._prefixes:
@@ -163,7 +166,7 @@ class Assembly:
         for name, home in as_installed.items():
             self._link_module(name, home)
         modules = sorted({*laid, *as_installed})
-        self._write_startup(mirrors, modules, bytecode)
+        self._write_startup(mirrors, modules, bytecode, covered)
         self._verify()
         return {"modules": modules, "replaced": dict(self._replaced_files([*laid]))}
 
@@ -275,7 +278,11 @@ class Assembly:
         _link_rest(prefix, self._root, gone)
 
     def _write_startup(
-        self, mirrors: dict[str, str], modules: Sequence[str], bytecode: str | None
+        self,
+        mirrors: dict[str, str],
+        modules: Sequence[str],
+        bytecode: str | None,
+        others: Sequence[str],
     ) -> None:
         hidden = {str(each.directory / it) for each in self._hidden for it in each.files()}
         startup_files = [
@@ -286,7 +293,7 @@ class Assembly:
         ]
         given = _given_path()
         path = [mirrors.get(str(it), str(it)) for it in _search_path() if it not in given]
-        covered = [sys.prefix]
+        covered = [sys.prefix, *others]
         if _venv_settings().get("include-system-site-packages", "").lower() == "true":
             covered.append(sys.base_prefix)
         plan = {
@@ -470,7 +477,7 @@ def main() -> None:
     parser.add_argument("action", choices=["describe", "assemble"])
     parser.add_argument("root", nargs="?", type=Path)
     parser.add_argument("--laid", action="append", default=[], type=Path)
-    for flag in ("--subject", "--removed", "--relinked"):
+    for flag in ("--subject", "--removed", "--relinked", "--covered"):
         parser.add_argument(flag, action="append", default=[])
     parser.add_argument("--bytecode")
     args = parser.parse_args()
@@ -478,7 +485,7 @@ def main() -> None:
         print(f"\n{json.dumps(describe())}")
         return
     assembly = Assembly(args.root.resolve(), args.laid, args.removed, args.subject)
-    facts = assembly.assemble(args.relinked, args.bytecode)
+    facts = assembly.assemble(args.relinked, args.bytecode, args.covered)
     (args.root / "overlay.json").write_text(json.dumps(facts))
 
 

@@ -33,6 +33,7 @@ from stackbisect.runtimes.overlay.installed import (
     run_assemble,
 )
 from stackbisect.runtimes.overlay.prefixes import OVERLAYS, BuildEnvironment, Prefixes, package_at
+from stackbisect.runtimes.overlay.twins import twins_among
 from stackbisect.runtimes.packages.catalog import Release, with_release
 from stackbisect.runtimes.packages.indexes import Indexes
 from stackbisect.runtimes.packages.lock import Lock, by_name, package_name
@@ -94,6 +95,7 @@ class OverlayRuntime(HostRuntime):
 
     The `subjects` are the packages under test. They are laid even at the user's own version, which
     may have been edited, and nothing that is ahead of them on Python's path is imported for them.
+    Where a check starts the Python of one of the `other_prefixes`, it gets the overlay's too.
     """
 
     def __init__(
@@ -102,7 +104,9 @@ class OverlayRuntime(HostRuntime):
         indexes: Indexes,
         subjects: Collection[str],
         supply: Supply | None = None,
+        other_prefixes: Sequence[str] = (),
     ) -> None:
+        self._other_prefixes = other_prefixes
         self.python, self.subjects, self._supply = python, frozenset(subjects), supply
         self.theirs = python.packages
         self._start: Lock | None = None
@@ -162,13 +166,18 @@ class OverlayRuntime(HostRuntime):
         return _with_pins(own, pins)
 
     def laid(self, lock: Lock) -> list[str]:
-        """Returns the pins of the lock that do not come from the user's environment."""
+        """Returns the pins of the lock that do not come from the user's environment. The twin of a
+        package that is left out is among them, since its files go with that package's."""
         own = self._contents.lock.pip
-        return [
+        laid = [
             pin
             for name, pin in lock.pins.items()
             if pin not in own or (name in self.subjects and pin not in self._only_here)
         ]
+        if (supply := self._supply) and (removed := self.python.packages.keys() - lock.pins.keys()):
+            twins = {lock.pins.get(it, "") for it, other in self._twins if other in removed}
+            laid += sorted(filter(supply.has, twins - {*laid}))
+        return laid
 
     def to_reproduce(self, lock: Lock) -> dict[str, list[str]]:
         """Returns what a reproducer installs, with pip's flags for each pin. Where the Python was
@@ -226,6 +235,10 @@ class OverlayRuntime(HostRuntime):
                 "Start the command again. Until it ends, neither you nor the check may install or "
                 "edit packages there.",
             )
+
+    @cached_property
+    def _twins(self) -> set[tuple[str, str]]:
+        return twins_among(self.python.packages.values())
 
     @cached_property
     def _contents(self) -> Contents:
@@ -296,6 +309,7 @@ class OverlayRuntime(HostRuntime):
 
     def _assemble(self, prefixes: Sequence[Path], flags: Sequence[str], log: Path) -> Path:
         arguments = [*flags, *(f"--laid={it}" for it in prefixes)]
+        arguments += [f"--covered={it}" for it in self._other_prefixes]
         arguments.append(f"--bytecode={self._shared('bytecode')}")
         compiler = _compiler()
         programs = sorted(Path(compile_cache.__file__).parent.glob("*.py"))
@@ -321,6 +335,8 @@ class OverlayRuntime(HostRuntime):
 
     def _variables(self, root: Path) -> Mapping[str, str]:
         variables = {**os.environ, **NO_BYTECODE, "VIRTUAL_ENV": str(root)}
+        # Or `uv run` would install the project's own lock, in a venv of its own.
+        variables |= {"UV_PROJECT_ENVIRONMENT": str(root), "UV_NO_SYNC": "1"}
         searched, own = os.get_exec_path(), str(Path(self.python.executable).parent)
         first = [str(root / "bin"), *[own] * (own not in searched)]
         for compiler in (root / "compilers").glob("*"):

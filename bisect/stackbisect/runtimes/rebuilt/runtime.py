@@ -123,7 +123,8 @@ class RebuiltRuntime(HostRuntime):
             return self
         base, start = self._base_of(start, log), self.on_base(start, log)[1]
         indexes = self._supplier.indexes_of([it.wanted[moved.name] for it in self._sides])
-        runtime = OverlayRuntime(base.python, indexes, [moved.name], self._overlays_on(base).supply)
+        supply = self._overlays_on(base).supply
+        runtime = OverlayRuntime(base.python, indexes, [moved.name], supply, self._users_prefixes)
         return runtime.starting_at(start, log)
 
     def plan(self, cell: Cell, log: Path, solve: Solver) -> Lock:
@@ -135,6 +136,11 @@ class RebuiltRuntime(HostRuntime):
         specs = [f"{it}={asked[it]}" if asked.get(it) else it for it in sorted(both)]
         solved = solve(Wanted({CONDA_LAYER: specs}, (), usable_glibc()), log)
         return replace(start, conda=solved.conda)
+
+    @property
+    def _users_prefixes(self) -> list[str]:
+        """The user's Pythons that a check may start, by their path or through a program on PATH."""
+        return sorted({self._plan.own.prefix, *(it.base.python.prefix for it in self._sides)})
 
     def _base_of(self, lock: Lock, log: Path) -> Base:
         if packages := lock.conda.get(CONDA_LAYER):
@@ -151,7 +157,7 @@ class RebuiltRuntime(HostRuntime):
             supply = SupplyOn(self._supplier, base.python, wanted)
             indexes = self._supplier.indexes(self._plan.listings[0].options)
             self._overlays[base] = Overlays(
-                OverlayRuntime(base.python, indexes, (), supply), supply
+                OverlayRuntime(base.python, indexes, (), supply, self._users_prefixes), supply
             )
         return self._overlays[base]
 

@@ -18,13 +18,14 @@ from stackbisect.model.errors import UsageError
 from stackbisect.model.progress import Progress
 from stackbisect.model.wording import count, some_of
 from stackbisect.runtimes.listings.differences import pip_difference
-from stackbisect.runtimes.listings.environments import entry_of
+from stackbisect.runtimes.listings.environments import entry_of, is_edited
 from stackbisect.runtimes.listings.listing import Listing, PipEntry, public
 from stackbisect.runtimes.overlay.assemble import Distribution
 from stackbisect.runtimes.overlay.followers import Followers
 from stackbisect.runtimes.overlay.installed import Installed, is_met
 from stackbisect.runtimes.overlay.prefixes import BuildEnvironment, package_at
 from stackbisect.runtimes.overlay.runtime import SETUPTOOLS, OverlayRuntime
+from stackbisect.runtimes.overlay.twins import twins_among
 from stackbisect.runtimes.packages.lock import Lock, package_name
 from stackbisect.runtimes.rebuilt.bases import Base
 from stackbisect.runtimes.rebuilt.supply import Supplier, SupplyOn, Wanted
@@ -141,6 +142,8 @@ class Settling:
         is_shared = bool(twin and not pip_difference(entry, twin))
         is_same = not pip_difference(entry_of(there), entry, is_a_side or bool(entry.source))
         if not (is_same or (is_shared and entry.source and there.local)):
+            return entry
+        if not (is_shared or is_a_side) and is_edited(there):  # The version would get the blame.
             return entry
         if there.local and not is_a_side:
             self._kept[entry.name] = there
@@ -333,9 +336,19 @@ class Settling:
                 self.notes.append(
                     f"For conda's {some_of(wheels)} in {side.listing.name}, wheels stand in."
                 )
+        self.notes += self._about_twins()
         if self._kept:
             places = (f"{name} ({_place(it)})" for name, it in sorted(self._kept.items()))
             self.notes.append(f"These are used as they are on this machine: {', '.join(places)}.")
+
+    def _about_twins(self) -> list[str]:
+        """Names the twins that a side has, if the sides differ in one of them."""
+        a, b = self.sides
+        pairs = {it for side in self.sides for it in twins_among(side.packages.values())}
+        differing = (it for it in pairs if pip_difference(a.entry(it[0]), b.entry(it[0])))
+        named = sorted({" and ".join(sorted(it)) for it in differing})
+        note = "install some of the same files, so the order of installing them may matter too."
+        return [f"{'; '.join(named)} {note}"] if named else []
 
     def _why_lacking(self, name: str, shown: str, why: str) -> str:
         entries = [it for side in self.sides if (it := side.entry(name))]

@@ -9,16 +9,18 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from stackbisect.model.errors import InfraError, UsageError
 from stackbisect.runtimes.listings.differences import pip_difference
-from stackbisect.runtimes.listings.environments import entry_of
+from stackbisect.runtimes.listings.environments import build_of, entry_of, is_edited
 from stackbisect.runtimes.listings.listing import IndexOptions, PipEntry, local_path, public
 from stackbisect.runtimes.overlay.installed import Installed, UserPython
-from stackbisect.runtimes.overlay.prefixes import OVERLAYS, BuildEnvironment, Prefixes
+from stackbisect.runtimes.overlay.prefixes import OVERLAYS, BuildEnvironment, Prefixes, package_at
+from stackbisect.runtimes.overlay.twins import overwritten_files
 from stackbisect.runtimes.packages.indexes import Indexes, configured_indexes
 from stackbisect.runtimes.packages.lock import package_name
 from stackbisect.storage.cache.entries import fill_once
@@ -90,6 +92,12 @@ class Supplier:
     def _get(self, wanted: Wanted, python: UserPython, beside: BuildEnvironment, log: Path) -> Path:
         entry = wanted.entry
         if (there := entry.installed) and _is_portable(there, python):
+            if not (there.local or there.by_conda) and overwritten_files(there):
+                anew = replace(wanted, entry=replace(entry, installed=None))
+                with suppress(UsageError):
+                    prefix = self._get(anew, python, beside, log)
+                    if build_of(package_at(prefix)) == build_of(there):
+                        return prefix
             return _copy(there, python)
         if there and (there.local or there.by_conda):
             raise UsageError("It was built for another environment.", "")
@@ -153,7 +161,8 @@ class SupplyOn:
         """Returns a pin that the Python's own packages, and no other listed one, have only if they
         are this package. Another build of a version is that version, spelt with a space more."""
         entry, there = wanted.entry, self._python.packages.get(wanted.entry.name)
-        if there and not pip_difference(entry_of(there), entry):
+        is_alike = there and not pip_difference(entry_of(there), entry)
+        if there and is_alike and (entry.installed or not is_edited(there)):
             self._wanted.setdefault(there.pin, wanted)
             return there.pin
         source = entry.path.as_uri() if entry.path else public(entry.source)
@@ -184,8 +193,8 @@ def _as_reason(error: UsageError | InfraError, is_direct: bool) -> UsageError | 
         return error
     if re.search("there is no version of|not found in the (provided )?package", said):
         return UsageError("No index has it.", "")
-    detail = re.split(r" hint:| and you require", said.partition(": ")[2] or said)[0]
-    return UsageError(detail.removeprefix("error: ").removeprefix("Because "), "")
+    detail = said.partition(" error: ")[2] or said.partition(": ")[2] or said
+    return UsageError(re.split(r" hint:| and you require", detail)[0].removeprefix("Because "), "")
 
 
 def _hash_of(entry: PipEntry, file: Path) -> tuple[str, ...]:

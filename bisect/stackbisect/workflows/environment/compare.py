@@ -1,11 +1,13 @@
 """Runs `compare` on two sides, and finds which of their differences flip a verdict."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stackbisect.journal.directory import SIDES, RunDirectory
 from stackbisect.journal.events.environment import DiagnosisConcluded, SidesListed
+from stackbisect.model.errors import UsageError
 from stackbisect.model.observation import Verdict
 from stackbisect.model.progress import Progress
 from stackbisect.probes.base import Probe
@@ -16,6 +18,7 @@ from stackbisect.runtimes.packages.mixing import LockMixer
 from stackbisect.runtimes.rebuilt.mixing import SideMixer
 from stackbisect.runtimes.rebuilt.runtime import RebuiltRuntime
 from stackbisect.search.model import Conclusion, Outcome
+from stackbisect.search.shrink.minimal import Answer, BudgetSpentError
 from stackbisect.workflows.bisect.ends import Ends, check_ends
 from stackbisect.workflows.bisect.result import when_nothing_fails
 from stackbisect.workflows.environment.axis import ReleaseFinding
@@ -26,6 +29,7 @@ from stackbisect.workflows.environment.experiment import (
     Mixer,
     Narrowing,
     open_experiment,
+    taken_by,
 )
 from stackbisect.workflows.environment.result import (
     Diagnosis,
@@ -171,7 +175,8 @@ def _narrow(
     ranked = [
         it.difference for it in likeliest_first(mixer.units, ends.failing.observation.summary)
     ]
-    narrowed = Narrowing(judge, mixer, passing, request.commit).confirmed(ranked)
+    narrowing = Narrowing(judge, mixer, passing, request.commit)
+    narrowed = narrowing.confirmed(ranked)
     if not narrowed.confidence:
         experiment.run.journal.append(narrowed)
         return DiagnosisConcluded(
@@ -195,12 +200,30 @@ def _narrow(
     if rest and any(it.is_the_rest for it in narrowed.needed):
         way = f"from {listing.old} to {listing.new}"
         reason += f" The likeliest of that, {way}, and untried: {listed(rest)}."
+    if narrowed.minimal and isinstance(mixer, SideMixer):
+        reason += _if_undone(narrowing, [*narrowed.needed, *narrowed.dragged], failing)
     if request.after_releases and narrowed.minimal and isinstance(mixer, LockMixer | SideMixer):
         searches = Searches(experiment, ends.probe, request.after_releases)
         searches.releases(mixer, narrowed.needed, request.commit)
         reason = " ".join([reason, *searches.obstacles])
     outcome = Outcome.FOUND if narrowed.minimal else Outcome.RANGE
     return DiagnosisConcluded(outcome, headline, reason)
+
+
+def _if_undone(narrowing: Narrowing, blamed: Sequence[Difference], failing: str) -> str:
+    """Returns a sentence if the failing side still fails without the blamed differences. Between
+    two listings there is often a second cause, and the user would pin only the first."""
+    rest = [it for it in narrowing.mixer.units if it not in blamed]
+    if not rest or taken_by(narrowing.mixer, rest) != rest:
+        return ""
+    judge, undone = narrowing.judge, f" With only that undone, {failing}"
+    with suppress(BudgetSpentError, UsageError):
+        if (answer := narrowing.flips(rest)) is Answer.YES:
+            return f"{undone} still fails, so there is a second cause."
+        seen = [it.observation for it in judge.experiment.runs(judge.probe, narrowing.label(rest))]
+        if answer is Answer.UNKNOWN and seen and all(it.verdict.is_failure for it in seen):
+            return f"{undone} fails in another way: {seen[0].summary.rstrip('.')}."
+    return ""
 
 
 def _holds_when_remade(
