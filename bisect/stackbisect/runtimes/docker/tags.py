@@ -13,11 +13,11 @@ from stackbisect.model.errors import UsageError
 
 _COMMIT = r"g?[0-9a-f]{7,40}"
 _DASHED_DATE = r"20\d\d[-_]\d\d[-_]\d\d"
-_NUMBER = r"\d+(?:\.\d+)*"
+_NUMBER = r"\d+(?:\.\d+)*(?:\.post\d+)?"
 _PART = re.compile(
     rf"(?P<commit>(?<![0-9a-z])(?=g|\d*[a-f]){_COMMIT}(?![0-9a-z]))|{_DASHED_DATE}|{_NUMBER}"
 )
-_DATE = re.compile(r"20\d\d[-_.]?[01]\d[-_.]?[0-3]\d")
+_DATE = re.compile(r"20\d\d(?:[-_.]?[01]\d[-_.]?[0-3]\d|\.\d\d?\.\d)")
 _FLAVOUR = re.compile(r"(?<![a-z])(?!(?:v|dev|rc|post)$)[a-z]+$", re.I)  # As in cuda12.1 or py3.
 
 Numbers = tuple[int, ...]
@@ -128,4 +128,4 @@ def _numbers(field: str) -> Numbers:
 
 def _kind(field: str) -> tuple[bool, int]:
     """Tells a date from a build's number, and 2.4.0 from its alias 2.4."""
-    return bool(_DATE.match(field)), len(_numbers(field))
+    return bool(_DATE.match(field)), len(_numbers(field.partition(".post")[0]))
