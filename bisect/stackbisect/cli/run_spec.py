@@ -177,13 +177,13 @@ def chosen_probes(
 
 
 def _script(args: argparse.Namespace, project: Project) -> Script:
-    """Returns the probe of `--script`. It runs as one process if nothing speaks of ranks."""
+    """Returns the probe of `--script`. Unless something speaks of ranks, it can do without them."""
     file, flag = args.script.resolve(), vars(args).get
-    is_asked = flag("ranks") or flag("launcher") or (flag("nodes") or 1) > 1 or cluster_named(args)
+    is_several = max(flag("ranks") or 1, flag("nodes") or 1) > 1
+    is_asked = is_several or flag("launcher") or cluster_named(args)
     is_of_a_stack = project.needs_torch or project.held or project.run.nccl_library
-    if is_asked or is_of_a_stack or _NEEDS_RANKS.search(file.read_bytes()):
-        return Script(file)
-    return Script(file, ranks=1, alone=True)
+    needs_ranks = is_asked or is_of_a_stack or _NEEDS_RANKS.search(file.read_bytes())
+    return Script(file, may_run_alone=not needs_ranks)
 
 
 def _training(args: argparse.Namespace) -> Training | None:

@@ -97,18 +97,22 @@ class ShellCommand:
 
 @dataclass(frozen=True)
 class Script:
-    """A Python script on each rank, or if it runs `alone`, as one process with no launcher."""
+    """A Python script on each rank.
+
+    One that `may_run_alone` is a single process where no framework is installed to start ranks. Its
+    text cannot show that it has no use for them, as a library that it imports may.
+    """
 
     file: Path
     name: str = "script"
     ranks: int | None = None
-    alone: bool = False
+    may_run_alone: bool = False
     traits = Traits(uses_gpus=True)
 
     @property
     def flags(self) -> list[str]:
         """The suite's flags, which `--program` follows."""
-        return ["--alone"] * self.alone
+        return ["--alone"] * self.may_run_alone
 
     def observe(self, target: Target) -> Observation:
         target = replace(target, ranks=self.ranks or target.ranks)

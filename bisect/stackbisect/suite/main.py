@@ -149,8 +149,11 @@ def _program_document(args: argparse.Namespace, context: Context) -> dict[str, A
     try:
         if args.steps:
             return record(args.program, args.steps, args.alone, args.reference, context)
-        alone = LaunchConfig(NO_LAUNCHER, ranks=1) if args.alone else None
-        return run_users_program(args.program, context, alone)
+        if args.alone and not (context.facts.frameworks or context.facts.broken):
+            without_torch = replace(context, device="cpu", ranks=1)  # It may still see the GPUs.
+            alone = LaunchConfig(NO_LAUNCHER, ranks=1)
+            return run_users_program(args.program, without_torch, alone)
+        return run_users_program(args.program, context)
     except (NotRunError, BrokenStackError) as error:
         return {"outcome": asdict(as_outcome(error)), "proof": {}}
 
