@@ -1,12 +1,13 @@
 """A repository of the user's own needs no flags, with or without the files of `init`."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
-from stackbisect.cli import run_spec
+from stackbisect.cli import own_repository, run_spec
 from stackbisect.cli.main import parse_command
 from stackbisect.cli.own_repository import add_what_is_found
 from stackbisect.cli.terminal import Terminal
@@ -58,7 +59,35 @@ def test_a_script_runs_as_one_process_on_the_repository_here(adding, tmp_path, m
     assert ran.blamed == [adding.culprit] and "horovod" not in ran.text
     script.write_text("import torch.distributed")
     args = settled("bisect", "v1", "HEAD", "--script", script)
-    assert not run_spec.chosen_probes(args, run_spec.project_or_repository(args))[0].alone
+    assert not run_spec.chosen_probes(args, run_spec.project_or_repository(args))[0].may_run_alone
+
+
+def test_a_package_is_built_only_if_a_trial_lacks_what_installing_writes(adding, monkeypatch):
+    monkeypatch.chdir(adding.path / "src/adding")
+
+    def is_built(*installed):
+        monkeypatch.setattr(own_repository, "_host_packages", lambda: {"pip", *installed})
+        args = settled("bisect", "v1", "HEAD", "--run", "python -c 'import adding'")
+        return bool(run_spec.project_or_repository(args).build)
+
+    assert not is_built()
+    adding.commit({"src/other/__init__.py": "metadata.version(__name__)"})
+    assert is_built() and not is_built("adding")
+    generated = "[tool.setuptools_scm]\nwrite_to = 'src/adding/_version.py'"
+    adding.commit({"pyproject.toml": PACKAGE + generated})
+    assert is_built("adding")
+    Path("_version.py").touch()  # As an editable install leaves it.
+    assert not is_built("adding")
+
+
+def test_files_in_a_checkout_that_git_refuses_are_not_used(adding, monkeypatch):
+    (adding.path / "stackbisect-project.toml").touch()
+    monkeypatch.chdir(adding.path / "src")
+    assert settled("doctor").project
+    for name in ("GLOBAL", "SYSTEM"):
+        monkeypatch.setenv(f"GIT_CONFIG_{name}", os.devnull)
+    monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
+    assert not settled("doctor").project
 
 
 @pytest.mark.parametrize("command", ["bisect v1 HEAD", "matrix", "qualify HEAD --baseline v1"])

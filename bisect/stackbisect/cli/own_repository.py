@@ -16,6 +16,7 @@ from shutil import which
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
+from stackbisect.builds.isolation.import_hook import VERSION_FILES
 from stackbisect.builds.isolation.scope import layout_at
 from stackbisect.cli.options import DEFAULT_PROJECT
 from stackbisect.cli.terminal import Terminal
@@ -86,7 +87,8 @@ def bare_project(args: argparse.Namespace) -> Project:
     if not (_runs_this_python(args) and (package := _python_package(args))):
         return _BARE
     names = layout_at(package.repository, package.commit).declared
-    if not (package.compiles or (package.needs_installing(names) and not _is_installed(names))):
+    lacks_metadata = package.needs_installing(names) and not _is_installed(names)
+    if not (package.compiles or lacks_metadata or _lacks_version_file(package)):
         return _BARE
     installer = "python -m pip install"
     if "pip" not in _host_packages():
@@ -96,6 +98,15 @@ def bare_project(args: argparse.Namespace) -> Project:
     build = BuildSection(command=_INSTALL.format(f"{installer} {_TARGET}"))
     run = RunSection(prepend={"PATH": "bin", "PYTHONPATH": "."})
     return _BARE.model_copy(update={"build": build, "run": run})
+
+
+def _lacks_version_file(package: RevisionContents) -> bool:
+    """Returns whether the package has a generated version file, and trials cannot borrow the one
+    that an editable install leaves in the user's tree."""
+    if not (file := package.generated_version_file):
+        return False
+    top = package.repository.ask("rev-parse", "--show-toplevel")
+    return not (top and Path(file).name in VERSION_FILES and Path(top, file).is_file())
 
 
 def _may_build(args: argparse.Namespace) -> bool:
@@ -124,6 +135,9 @@ def _files_of_init(args: argparse.Namespace) -> dict[str, str]:
         return {}
     project, matrix = found / PROJECT_FILE, found / MATRIX_FILE
     if not (project.is_file() or matrix.is_file()):
+        return {}
+    # The files are code. Git refuses a checkout that someone else owns, such as one made in /tmp.
+    if Repository(found).ask("rev-parse", "--show-toplevel") != str(found):
         return {}
     own = os.path.relpath(project) if project.is_file() else None
     fork = None if own else RevisionContents(Repository(found), "HEAD").fork_of

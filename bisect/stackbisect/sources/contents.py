@@ -18,6 +18,7 @@ _COMPILES = re.compile(
 _MADE_BY_INSTALLING = re.compile(
     r"setuptools[_-]scm|use_scm_version|hatch-vcs|versioningit|pytest11"
 )
+_VERSION_FILE = re.compile(r"""(?:write_to|version[_-]file)["']?\s*[=:]\s*["']([^"']+\.py)""")
 _READS_METADATA = r"(metadata\.version|[^._a-z]version|get_distribution)\((__name__|__package__{})"
 
 
@@ -52,13 +53,19 @@ class RevisionContents:
         """Whether the package has compiled modules."""
         return bool(_COMPILES.search(self._packaging))
 
+    @property
+    def generated_version_file(self) -> str | None:
+        """The path of the version file that the package's build writes, if it is not committed."""
+        found = _VERSION_FILE.search(self._packaging)
+        return found[1] if found and not self._has(found[1]) else None
+
     def needs_installing(self, names: list[str]) -> bool:
         """Returns whether the package, which goes by `names`, uses what only an installer writes:
         a version file, or its own metadata."""
         own = "".join(f"|.{name.replace('_', '[-_.]')}.\\)" for name in names)
-        search = ("grep", "-qiE", _READS_METADATA.format(own), self.commit, "--", "*__.py")
+        search = ("grep", "-qiE", _READS_METADATA.format(own), self.commit, "--", ":/*__.py")
         is_generated = bool(_MADE_BY_INSTALLING.search(self._packaging))
-        return is_generated or self.repository.ask(*search, "*version.py") is not None
+        return is_generated or self.repository.ask(*search, ":/*version.py") is not None
 
     @cached_property
     def _packaging(self) -> str:

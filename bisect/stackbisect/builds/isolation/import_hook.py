@@ -22,7 +22,7 @@ NOT_THE_PROJECT = frozenset(
     | {"doc", "docs", "example", "examples", "third_party", "3rdparty", "vendor", "external"}
 )
 # Installers write these, so no checkout has them.
-_VERSION_FILES = ("_version.py", "version.py", "__version__.py", "_scm_version.py")
+VERSION_FILES = ("_version.py", "version.py", "__version__.py", "_scm_version.py")
 FRESH = ".fresh"  # On a cluster's node, this file beside the stamp lists what the build installed.
 
 
@@ -160,7 +160,7 @@ class Finder:
         if not (self._tree and path):
             return None
         parent, _, last = name.rpartition(".")
-        if f"{last}.py" in _VERSION_FILES and parent in self._revision.packages:
+        if f"{last}.py" in VERSION_FILES and parent in self._revision.packages:
             relative = f"{self._revision.packages[parent]}/{last}.py"
             if os.path.isfile(f"{self._tree}/{relative}") and not self._is_tracked(relative):
                 with open(f"{self._tracked}.{last}.{os.getpid()}.py", "wb") as copy:
@@ -249,5 +249,5 @@ def _mostly_alike(one: set[str] | set[bytes], other: set[str] | set[bytes]) -> b
 
 def _equals(copy: str, source: str) -> bool:
     sources = {it for it in _files(source) if it.endswith(".py")}
-    copied = {it for it in _files(copy) if os.path.basename(it) not in _VERSION_FILES}
+    copied = {it for it in _files(copy) if os.path.basename(it) not in VERSION_FILES}
     return all(_read(copy + name) == _read(source + name) for name in sources | copied)

@@ -59,7 +59,7 @@ class Layout:
 
 
 def layout_at(mirror: Repository, commit: str) -> Layout:
-    files = python_files(mirror, "ls-tree", "-z", "-r", "--name-only", commit)
+    files = python_files(mirror, "ls-tree", "--full-tree", "-z", "-r", "--name-only", commit)
     return find_layout(files, lambda path: mirror.ask("cat-file", "blob", f"{commit}:{path}") or "")
 
 
