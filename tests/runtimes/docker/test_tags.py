@@ -15,6 +15,7 @@ LINES = [
     ("2024.9.28 2024.10.1 2024.10.15 2024.11.2", "2024.10 2024.10.3-debug"),
     ("v0.6.2 v0.6.3 v0.6.3.post1 v0.6.4", "v0.6 v0.6.3.post1-rocm"),
     ("v0.4.1-cu124 v0.4.1.post2-cu124 v0.4.2-cu124 v0.4.2.post1-cu124", "v0.4.1.post3-cu121"),
+    ("1.2-1 1.2-2 1.3-1 1.3-10 1.4-1", "1.2 1.3-1-debug"),
     ("v1.9.0 v1.10.0 v1.10.2 v2.0.0", "v1.10 v1.11.0-rc1 1.10.1"),
     (
         "2.3.0-cuda12.1-cudnn9-runtime 2.4.0-cuda12.1-cudnn9-runtime "
@@ -31,15 +32,19 @@ LINES = [
 ]
 
 
+def undated(tag):
+    return 0
+
+
 @pytest.mark.parametrize(("line", "others"), LINES)
 @settings(max_examples=3, derandomize=True, deadline=None)
 @given(st.randoms())
 def test_only_tags_of_the_ends_shape_and_flavour_are_put_in_order(line, others, random):
     line = line.split()
     random.shuffle(tags := [*line, *others.split(), *NOISE])
-    assert tags_between(tags, line[0], line[-1]) == line
-    assert tags_between(tags, None, line[-1]) == line
-    assert tags_between(tags, line[1], None)[: len(line) - 1] == line[1:]
+    assert tags_between(tags, line[0], line[-1], undated) == line
+    assert tags_between(tags, None, line[-1], undated) == line
+    assert tags_between(tags, line[1], None, undated)[: len(line) - 1] == line[1:]
 
 
 def test_between_two_flavours_the_line_changes_over_once():
@@ -53,7 +58,7 @@ def test_between_two_flavours_the_line_changes_over_once():
         "2.5-cu126",
     ]
     line = ["2.1-cu121", "2.2-cu121", "2.3-cu121", "2.4-cu124", "2.6-cu124"]
-    assert tags_between(tags, line[0], line[-1]) == line
+    assert tags_between(tags, line[0], line[-1], undated) == line
 
 
 @pytest.mark.parametrize(
@@ -68,7 +73,7 @@ def test_between_two_flavours_the_line_changes_over_once():
 )
 def test_ends_that_give_no_order_are_refused(old, new, said):
     with pytest.raises(UsageError, match=said):
-        tags_between([], old, new)
+        tags_between([], old, new, undated)
 
 
 def test_the_ends_name_one_repository():
@@ -78,3 +83,10 @@ def test_the_ends_name_one_repository():
     for ends in [("a/b:1", "a/c:2"), ("host:5000/a", "2"), ("1", "2"), (None, "A b:1"), ("", "")]:
         with pytest.raises(UsageError):
             split_ends(*ends)
+
+
+def test_images_of_one_day_go_by_their_time_and_no_other_is_asked_for_it():
+    day = ["20241112-fe12ab3", "20241112-0c9d8e7", "20241112-a1b2c3d"]
+    line = ["20241111-bbbbbbb", *day, "20241113-ccccccc"]
+    assert tags_between(line, line[0], line[-1], day.index) == line
+    assert tags_between(line, day[0], day[-1], day.index) == day

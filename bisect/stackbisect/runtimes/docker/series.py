@@ -82,7 +82,7 @@ def pin_tags(
         for end in ends:
             if end not in listed:
                 raise UsageError(f"{repository} has no tag {end!r}.", suggest(end, listed[::-1]))
-        tags = tags_between(listed, old, new)
+        tags = tags_between(listed, old, new, registry.created)
         tags = tags if old and new else tags[: _FURTHEST + 1] if old else tags[-_FURTHEST - 1 :]
         digests = dict(
             zip(tags, in_parallel(registry.digest, tags, _REQUESTS_AT_ONCE), strict=True)

@@ -5,8 +5,10 @@ not in its flavour, as -py3 is in 24.01-py3 and -cuda12.1-runtime in 2.4.0-cuda1
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 
 from stackbisect.model.errors import UsageError
@@ -51,9 +53,14 @@ class _Shape:
         return found and found.groups()
 
 
-def tags_between(tags: Iterable[str], old: str | None, new: str | None) -> list[str]:
+def tags_between(
+    tags: Iterable[str], old: str | None, new: str | None, created: Callable[[str], float]
+) -> list[str]:
     """Returns the ends and the tags like them that lie between, from old to new. With no end on one
-    side, it has all of those on that side."""
+    side, it has all of those on that side.
+
+    `created` gives an image's time. It is asked only of tags that differ in nothing but a commit.
+    """
     ends = [it for it in (old, new) if it is not None]
     shape = next((it for it in map(_Shape.of, ends) if all(map(it.fields, ends))), None)
     if shape is None:
@@ -73,7 +80,14 @@ def tags_between(tags: Iterable[str], old: str | None, new: str | None) -> list[
     def flavour(tag: str) -> list[Numbers]:
         return [_numbers(it) for at, it in enumerate(fields[tag]) if at not in (main, *free)]
 
-    if old and new and (place(old), flavour(old)) > (place(new), flavour(new)):
+    sharing = Counter(fields.values())
+
+    @cache
+    def age(tag: str) -> tuple[list[Numbers], float]:
+        is_out = (old and place(tag) < place(old)) or (new and place(tag) > place(new))
+        return place(tag), 0 if is_out or sharing[fields[tag]] == 1 else created(tag)
+
+    if old and new and (age(old), flavour(old)) > (age(new), flavour(new)):
         raise UsageError(
             f"The ends are swapped: {new} is older than {old}.",
             "Name the older one first. If that fails and the newer one passes, add --find fix.",
@@ -82,13 +96,13 @@ def tags_between(tags: Iterable[str], old: str | None, new: str | None) -> list[
     inner = [
         tag
         for tag in fields
-        if (not old or place(old) < place(tag)) and (not new or place(tag) < place(new))
         if _kind(fields[tag][main]) in map(_kind, at_ends[main])
         if all(low <= it <= high for it, (low, high) in zip(flavour(tag), bounds, strict=True))
+        if (not old or age(old) < age(tag)) and (not new or age(tag) < age(new))
     ]
     # Where the ends differ in flavour, the line changes over once, and as late as it can.
     line, reached = [old] if old else [], flavour(ends[0])
-    for _, alike in groupby(sorted(inner, key=lambda it: (place(it), it)), key=place):
+    for _, alike in groupby(sorted(inner, key=lambda it: (age(it), it)), key=place):
         onward = [it for it in alike if _leads_on(reached, flavour(it), flavour(ends[-1]))]
         if onward:
             reached = flavour(min(onward, key=lambda it: flavour(it) != reached))
@@ -101,7 +115,8 @@ def _roles(
 ) -> tuple[int, list[int]]:
     """Returns which number orders the tags, and which others go along with it.
 
-    Those are a nightly's base version before its date, and a time or a counter after it.
+    Those are a nightly's base version before its date, a time or a counter after it, and the
+    number of a rebuild, as in 1.2-3.
     """
     numbers = range(len(at_ends))
     differing = [at for at in numbers if len(set(at_ends[at])) > 1] or numbers
@@ -113,7 +128,8 @@ def _roles(
 
     main = min(differing, key=unlikeliness)
     if not _DATE.match(at_ends[main][0]):
-        return main, []
+        is_rebuild = shape.before[main + 1 :][:1] in (("-",), ("-r",))
+        return main, [main + 1] if is_rebuild and "." not in at_ends[main + 1][0] else []
     later = [at for at in numbers[main + 1 :] if not re.search(r"(?i)[a-z]{2}", shape.before[at])]
     return main, [*[main - 1] * (main > 0 and shape.before[main] in (".dev", "a", "rc")), *later]
 

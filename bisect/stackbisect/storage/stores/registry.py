@@ -9,6 +9,7 @@ import platform
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from datetime import datetime
 from pathlib import Path
 from urllib.parse import urljoin, urlsplit
 
@@ -169,6 +170,14 @@ class RegistryBackend:
         with self._access.request("GET", path, Accept=_ACCEPT) as response:
             text = self._content(response)
             return f"sha256:{hashlib.sha256(text).hexdigest()}" if response.ok else None
+
+    def created(self, name: str) -> float:
+        """Returns the time at which an image was made, or 0 if it does not say."""
+        with suppress(ValueError, LookupError, TypeError):
+            config = Blob.model_validate(json.loads(self.read_manifest(name) or b"")["config"])
+            told = json.loads(b"".join(self.read_blob(config)))["created"]
+            return datetime.fromisoformat(told).timestamp()
+        return 0
 
     def read_manifest(self, name: str) -> bytes | None:
         response = self._access.request("GET", f"{self._root}/manifests/{name}", Accept=_ACCEPT)
