@@ -116,8 +116,9 @@ class Packer:
                     short = f".{hashlib.sha256(os.fsencode(new)).hexdigest()}"
                     short = short[: min(max(len(old) - len("$ORIGIN/"), 3), 9)]
                     link = str(PurePosixPath(name).with_name(short))
-                    self.rewritten.add(link)
-                    yield _header(link, tarfile.SYMTYPE, None, target=new)
+                    if link not in self.rewritten:  # BusyBox's tar refuses to make it twice.
+                        self.rewritten.add(link)
+                        yield _header(link, tarfile.SYMTYPE, None, target=new)
                     new = f"$ORIGIN/{short}"
                 searched.append(new)
             patch = os.fsencode(":".join(searched))
