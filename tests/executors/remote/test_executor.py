@@ -102,13 +102,16 @@ def test_trials_lease_their_own_gpus_and_keep_to_one_model(bench):
 def test_a_stale_installed_copy_is_never_what_a_node_tests(bench, python):
     files = {"pyproject.toml": '[project]\nname = "summing"\n', "src/summing/__init__.py": "n = 1"}
     bench.commits = [bench.repo.commit(files), bench.repo.commit({"other": ""})]
-    bench.repo.commit({"src/summing/__init__.py": "n = 2"})
+    culprit = bench.repo.commit({"src/summing/__init__.py": "n = 2"})
     (copy := site_of(bench.directory / "venv/bin/python") / "summing").mkdir()
     (copy / "__init__.py").write_text("n = 1 + 0")
     bench.check = ["--run", f"{python} -c 'import summing; assert summing.n == 1'"]
     ran = bench.run(bench.bisect("--ssh=a"))
-    assert ran.code == 2
-    assert f"{copy}/__init__.py, and so does not test that revision" in ran.unwrapped
+    if python == "python":  # It takes the package from the checkout.
+        assert ran.blamed == [culprit]
+    else:
+        assert ran.code == 2
+        assert f"{copy}/__init__.py, and so does not test that revision" in ran.unwrapped
 
 
 @pytest.mark.e2e
