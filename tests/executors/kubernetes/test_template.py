@@ -45,6 +45,7 @@ def main_of(job):
         f"---\napiVersion: v1\nkind: Pod\nmetadata:\nspec: {{{SPEC}}}\nstatus: {{}}\n---\n",
         f"kind: PodTemplate\ntemplate: {{spec: {{{SPEC}}}}}",
         f"kind: Job\nspec: {{backoffLimit: 6, template: {{spec: {{{SPEC}}}}}}}",
+        f"kind: List\nitems: [{{kind: Pod, spec: {{{SPEC}}}}}]",
         f"kind: Deployment\nspec: {{replicas: 3, template: {{spec: {{{SPEC}}}}}}}",
         f"\ufeffspec:\r\n  <<: {{{SPEC}}}\r\n  tolerations:\r\n",
     ],
@@ -67,6 +68,7 @@ def test_each_way_to_write_a_pod_gives_an_indexed_job(job_of, text):
         ('image = "torch"', "pod.yaml holds no pod"),
         ("spec:\n\tcontainers: []", "pod.yaml:2: this is not valid YAML"),
         ("kind: Pod\n---\nkind: ConfigMap", "pod.yaml:3: a second object"),
+        ("kind: List\nitems:\n- kind: Pod\n- kind: Pod", "pod.yaml:4: a second object"),
         ("apiVersion: v1\nkind: PyTorchJob", "pod.yaml:2: the kind PyTorchJob"),
         ("kind: Pod\nspecs: {}", "pod.yaml:2: unknown field 'specs'. Did you mean 'spec'"),
         ("metadata:\n  label: {a: b}", "pod.yaml:2: unknown field 'label'"),
@@ -90,6 +92,7 @@ def test_a_mistake_is_named_with_its_line(job_of, text, said):
 
 KEYS = ["spec", "template", "metadata", "annotations", "labels", "containers", "env", "name"]
 KEYS += ["value", "resources", "limits", "affinity", "securityContext", "volumeMounts", "kind"]
+KEYS += ["selector", "matchLabels", "status", "volumes"]
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
@@ -152,6 +155,57 @@ def test_a_teams_own_job_keeps_what_is_its_own(job_of):
     assert main["securityContext"] == {"capabilities": {"add": ["IPC_LOCK"]}}
     assert main["resources"]["limits"] == {"nvidia.com/mig-1g.5gb": 4, "rdma/ib": 1}
     assert "stackbisect-shm" not in [it["name"] for it in pod["volumes"]]
+
+
+def test_a_saved_pod_loses_what_the_cluster_decided_for_it(job_of):
+    saved = """
+        kind: Pod
+        metadata:
+          uid: 0639a190
+          deletionTimestamp: "2026-01-01T00:00:00Z"
+          labels:
+            team: vision
+            kueue.x-k8s.io/queue-name: research
+            kueue.x-k8s.io/podset: main
+            training.kubeflow.org/replica-type: master
+          annotations:
+            kueue.x-k8s.io/workload: job-train-1a2b3
+            cni.projectcalico.org/podIP: 10.1.2.3/32
+            k8s.v1.cni.cncf.io/networks: rdma
+        spec:
+          nodeName: gpu07
+          priority: 1000
+          activeDeadlineSeconds: 60
+          schedulingGates: [{name: kueue.x-k8s.io/topology}]
+          ephemeralContainers: [{name: debugger}]
+          serviceAccountName: default
+          containers:
+          - volumeMounts:
+            - {name: kube-api-access-5q6sz, mountPath: /var/run/secrets/kubernetes.io}
+          volumes: [{name: kube-api-access-5q6sz, projected: {}}]
+        """
+    job = job_of(saved, nodes=2)
+    lost = ("gpu07", "priority", "Gates", "debugger", "kube-api", "podset", "workload", "10.1.2.3")
+    assert not [it for it in (*lost, "kubeflow") if it in str(job)]
+    assert "activeDeadlineSeconds" not in pod_of(job)
+    assert pod_of(job)["automountServiceAccountToken"] is False
+    marks = job["spec"]["template"]["metadata"]
+    assert marks["labels"]["team"] == "vision" and "rdma" in marks["annotations"].values()
+    assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "research"
+    assert "gpu07" in str(pod_of(job_of(saved.replace("uid: 0639a190", "")))["affinity"])
+
+
+def test_the_service_of_a_deployment_does_not_select_a_trial(job_of):
+    job = job_of(
+        """
+        kind: Deployment
+        spec:
+          selector: {matchLabels: {app: serve}}
+          template: {metadata: {labels: {app: serve, team: vision}}}
+        """
+    )
+    labels = job["spec"]["template"]["metadata"]["labels"]
+    assert "app" not in labels and labels["team"] == "vision"
 
 
 def test_the_manual_has_the_shipped_role_and_a_template_that_loads(job_of):

@@ -82,8 +82,8 @@ class KubernetesCluster:
         if self._nodes is None:
             raise UsageError(
                 "You may not list the cluster's nodes.",
-                "Name them in the file of --kubernetes-config, with the annotation "
-                '`stackbisect/nodes: "gpu01, gpu02"`, or ask for the right to list nodes.',
+                "Name them, as in `stackbisect nodes 'gpu[01-16]' --kubernetes` or with the "
+                "template's annotation stackbisect/nodes, or ask for the right to list nodes.",
             )
         return self._usable
 

@@ -100,6 +100,7 @@ def _pod_spec(template: Template, request: JobRequest, name: str, image: str) ->
         sidecar["restartPolicy"] = "Always"
         spec.setdefault("initContainers", []).append(sidecar)
     spec["restartPolicy"] = "Never"
+    spec.pop("activeDeadlineSeconds", None)
     spec.setdefault("terminationGracePeriodSeconds", 5)
     spec.setdefault("enableServiceLinks", False)
     if "serviceAccountName" not in spec:

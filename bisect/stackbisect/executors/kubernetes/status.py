@@ -181,7 +181,8 @@ def _unplaced(pod: Json, events: Sequence[Json], placed: int) -> Obstacle:
     if not (message := scheduled.get("message", "")):
         return Obstacle(Outlook.STARTING)
     counts, _, preemption = message.partition(" preemption: ")
-    reason = f"cannot be scheduled: {counts.rstrip('.')}"
+    words = counts.removesuffix(" no new claims to deallocate,").rstrip(".")
+    reason = f"cannot be scheduled: {words}"
     is_promised = field(pod, "status", "nominatedNodeName") or _latest(events, pod, *_NEW_NODES)
     if is_promised or scheduled.get("reason") == "SchedulingGated":
         return Obstacle(Outlook.QUEUED, reason, "Try again when the cluster has room.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stackbisect.executors.kubernetes.objects import Json, field, items
+from stackbisect.executors.kubernetes.saved import forget_origin, is_the_users
 from stackbisect.executors.kubernetes.yaml_file import Table, read_documents
 from stackbisect.model.errors import UsageError, suggest
 from stackbisect.suite.credentials import Secrecy, is_path, secrecy_of
@@ -18,11 +19,6 @@ _KINDS = ("Pod", "PodTemplate", "Job", "Deployment", "StatefulSet")
 _GPU_RESOURCE = re.compile(r"[\w.-]+/gpu(\.[\w.-]+)?|nvidia\.com/mig-.+")
 _QUANTITY = r"\+?[0-9.]+([numkMGTPE]|[KMGTPE]i|[eE][-+]?[0-9]+)?"
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
-# The cluster wrote these on an object that was saved with `kubectl get -o yaml`.
-_WRITTEN_BY_THE_CLUSTER = re.compile(
-    r"batch\.kubernetes\.io/.*|controller-uid|job-name|pod-template-hash"
-    r"|kubectl\.kubernetes\.io/last-applied-configuration"
-)
 _CONTAINER = {
     "env": [{"name": str, "value": str}],
     "image": str,
@@ -49,9 +45,11 @@ _POD_SPEC = {
     "volumes": [{}],
 }
 _METADATA = {"labels": {}, "annotations": {}, "namespace": str}
+_SELECTOR: Json = {"matchLabels": {}}
 _OTHER_METADATA = (
     *("name", "generateName", "uid", "resourceVersion", "generation", "creationTimestamp"),
     *("ownerReferences", "finalizers", "managedFields", "selfLink"),
+    *("deletionTimestamp", "deletionGracePeriodSeconds"),
 )
 
 
@@ -117,12 +115,13 @@ class _Reader:
             raise self._error(holder, "template", "template must be a mapping.", "Correct it.")
         is_bare = pod is top and not {"spec", "metadata", "kind"} & top.keys()
         if not is_bare:
-            self._check_shape(top, {"metadata": _METADATA, "spec": {}})
+            self._check_shape(top, {"metadata": _METADATA, "spec": {"selector": _SELECTOR}})
             self._check_shape(pod, {"metadata": _METADATA, "spec": {}})
             self._check_keys(top, "apiVersion", "kind", "metadata", "spec", "template", "status")
             self._check_keys(pod, "apiVersion", "kind", "metadata", "spec", "status")
         spec = top if is_bare else pod.get("spec", Table())
         self._check_shape(spec, _POD_SPEC)
+        forget_origin(top, pod, spec)
         outer, inner = top.get("metadata", Table()), pod.get("metadata", Table())
         settings = self._settings(outer) | self._settings(inner)
         if "nodeName" in spec:  # It would pass by the scheduler, which counts the GPUs.
@@ -145,6 +144,9 @@ class _Reader:
 
     def _document(self) -> Table:
         documents = read_documents(self._path)
+        if [field(it, "kind") for it in documents] == ["List"]:  # From `kubectl get` with no name.
+            listed = documents[0].get("items")
+            documents = listed if isinstance(listed, list) else []
         wanted = "Give a Pod or a Job in YAML, or only a pod's spec."
         if not documents or not all(isinstance(it, Table) for it in documents):
             raise UsageError(f"{self._path} holds no pod.", wanted)
@@ -241,7 +243,7 @@ def _marks(metadata: Json) -> Json:
         kind: {
             key: value
             for key, value in metadata.get(kind, {}).items()
-            if not (key.startswith(PREFIX) or _WRITTEN_BY_THE_CLUSTER.fullmatch(key))
+            if is_the_users(key) and not key.startswith(PREFIX)
         }
         for kind in ("labels", "annotations")
     }
