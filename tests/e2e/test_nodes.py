@@ -108,6 +108,7 @@ class TestOnKubernetes:
         def nodes(*flags):
             template = cluster.template(tmp_path / "pod.yaml")
             flags = [f"--kubernetes-config={template}", "--device=cpu", "--sizes=1MiB", *flags]
+            flags.append("--timeout=600")  # On a busy machine, torch takes a minute to import.
             return stackbisect("nodes", *flags, out=tmp_path / "out", env=cluster.variables)
 
         return nodes

@@ -149,7 +149,7 @@ class KubernetesJob:
         # Of two jobs that hold each other's nodes, one must give way before the other.
         most_seconds_holding = random.uniform(0.2, 0.5) * self._settings.stuck_seconds
         while True:
-            job, pods = self._starting()
+            job, pods = self._starting(is_new=time.monotonic() - began < _QUIET_SECONDS)
             is_whole = len(pods) == job["spec"]["completions"]
             if is_whole and all(status.is_running(pod, self._container) for pod in pods):
                 return pods
@@ -171,9 +171,12 @@ class KubernetesJob:
                     self._progress.say(f"waiting: Kubernetes job {self.name} {found.reason}")
             pause(min(_LONGEST_POLL_SECONDS, 0.15 + (now - began) / 20))
 
-    def _starting(self) -> tuple[Json, list[Json]]:
-        """Returns the Job and its pods that are not deleted. Raises if it can no longer start."""
-        job, pods = self._current(OUTAGE_SECONDS), self._pods()
+    def _starting(self, is_new: bool) -> tuple[Json, list[Json]]:
+        """Returns the Job and its pods that are not deleted. Raises if it can no longer start.
+
+        A Job that `is_new` is not read again, since only its pods are waited for.
+        """
+        job, pods = self._job if is_new else self._current(OUTAGE_SECONDS), self._pods()
         for pod in pods:
             if found := status.cannot_start(pod, self._container):
                 raise self._failure(found, pods)
