@@ -125,6 +125,7 @@ class TestOnKubernetes:
             ("node3", "node/matmul", "wrong"),
             ("node2", "node/allreduce", "slow"),
         ]
+        assert ran.code == 1
         selector = ran.result["exclude"]["kubectl"].partition("=")[2]
         others = cluster.admin("GET", "/api/v1/nodes", fieldSelector=selector)["items"]
         assert [it["metadata"]["name"] for it in others] == ["node1", "node4"]
