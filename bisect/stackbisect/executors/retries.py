@@ -1,6 +1,6 @@
 """A lost job is run again, so that a cluster's mishap is never a revision's verdict."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,10 +12,19 @@ Result = TypeVar("Result")
 
 
 class LostJobError(InfraError):
-    """A job ended without a usable result. Submitting it again may help."""
+    """A job ended without a usable result. Submitting it again may help.
 
-    def __init__(self, cause: str, remedy: str = "`stackbisect resume` tries it again.") -> None:
+    `nodes` are those at fault, if that is known.
+    """
+
+    def __init__(
+        self,
+        cause: str,
+        remedy: str = "`stackbisect resume` tries it again.",
+        nodes: Sequence[str] = (),
+    ) -> None:
         super().__init__(cause, remedy)
+        self.nodes = tuple(nodes)
 
 
 def retrying(

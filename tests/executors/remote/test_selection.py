@@ -7,7 +7,7 @@ import pytest
 from stackbisect.config.cell import Cell
 from stackbisect.executors.hardware import Hardware
 from stackbisect.executors.remote.cluster import NodeLostError
-from stackbisect.executors.remote.selection import Choice, HomeNodes, NodeSelector
+from stackbisect.executors.remote.selection import Choice, NodeSelector
 from stackbisect.journal.directory import RunDirectory
 from stackbisect.system.host import Host, Node
 from tests.support.quiet import Quiet
@@ -20,7 +20,8 @@ def run(tmp_path):
 
 def selected(run, cpus):
     """Looks for two like nodes among those with these CPUs. One with none is dead."""
-    selector = NodeSelector(SimpleNamespace(node_names=lambda: list(cpus)), 2, Quiet())
+    cluster = SimpleNamespace(node_names=lambda: list(cpus), assigns_gpus=False)
+    selector = NodeSelector(cluster, 2, Quiet())
 
     def inspect(size, choice):
         for name in choice.among[:size]:
@@ -43,12 +44,3 @@ def test_a_dead_node_is_named_where_it_might_have_been_the_missing_one(run):
     assert "no 2 suit the cell and are alike" in selected(run, {"a": "old", "b": "new"})[1]
     with pytest.raises(NodeLostError, match="b is dead"):
         selected(run, {"a": "old", "b": None})
-
-
-def test_the_home_is_where_the_first_trial_passed(run):
-    homes = HomeNodes()
-    for node, passed in (("bad", False), ("first", True), ("second", True)):
-        homes.note("search", "check", (node,), passed, run)
-    assert homes.of("search", run) == ("first",)
-    doubts = [homes.is_in_doubt("search", "check", [it]) for it in ("bad", "first", "second")]
-    assert doubts == [True, False, False]

@@ -22,7 +22,7 @@ def verdicts(ran):
 
 
 def test_a_bisections_trials_are_jobs_that_run_at_once(bench, cluster):
-    with bench.held(bench.bisect("--slurm", "--jobs=2")) as process:
+    with bench.held(bench.bisect(on_one_node(bench), "--jobs=2")) as process:
         bench.let_go()
         cluster.wait_until(lambda: len(bench.runs) >= 2)
         (bench.directory / "hold").touch()
@@ -177,7 +177,7 @@ def test_ctrl_c_ends_a_step_and_leaves_the_allocation(bench, cluster):
 def test_resume_picks_up_a_job_that_is_still_running(bench, cluster, as_a_step):
     if as_a_step:
         allocate(bench, cluster)
-    with bench.held(bench.bisect("--slurm")) as process:
+    with bench.held(bench.bisect(on_one_node(bench))) as process:
         process.kill()
     # Another run must not take the checkout that the job is in.
     assert stackbisect(*bench.matrix("--run=true"), out=bench.directory / "other").code == 0

@@ -72,6 +72,29 @@ def test_a_bisection_keeps_to_one_driver_though_other_nodes_are_free(gpu_bench, 
     assert {run[1] for run in gpu_bench.runs} == {"left"}
 
 
+@pytest.mark.e2e
+def test_a_culprit_is_confirmed_where_the_check_has_passed(bench):
+    """The other node has like hardware, and fails every run."""
+    first = f"{bench.directory}/first"
+    is_first = f'[ -e {first} ] || hostname >{first}; [ "$(cat {first})" = "$(hostname)" ]'
+    bench.check[1] += f' && {{ {is_first}; }} || {{ echo "error: the sum is wrong"; exit 1; }}'
+    exclusive = bench.configured('options = ["--exclusive"]')
+    ran = bench.run(bench.bisect(exclusive, "--runtime=host", "--jobs=2"))
+    assert ran.blamed == [bench.culprit]
+    assert {run[1] for run in bench.runs} == {"left", "right"}
+    assert len({it["nodes"][0]["name"] for it in ran.events("trial-ran")}) == 1
+
+
+@pytest.mark.e2e
+def test_a_search_leaves_a_home_that_is_drained(bench, cluster):
+    with bench.held(bench.bisect("--slurm", "--runtime=host")) as process:
+        cluster.run("scontrol", "update", f"NodeName={bench.node}", "State=DRAIN", "Reason=test")
+        bench.let_go()
+        ran = bench.finish(process)
+    assert ran.blamed == [bench.culprit]
+    assert bench.node not in {run[1] for run in bench.runs[1:]}
+
+
 def test_ranks_are_not_spread_over_unlike_nodes(gpu_bench):
     matrix = matrix_of(gpu_bench, 'gpu = "V100+A100"')
     ran = gpu_bench.run(gpu_bench.matrix("--slurm", "--nodes=2", matrix))

@@ -9,16 +9,11 @@ from typing import Protocol
 from stackbisect.executors.retries import LostJobError
 from stackbisect.model.errors import InfraError
 
+OWN_DIRECTORY = "stackbisect-node"
+
 
 class NodeLostError(LostJobError):
-    """A node, or the way to it, failed. Another attempt may fare better.
-
-    `nodes` are those at fault, if that is known.
-    """
-
-    def __init__(self, cause: str, remedy: str, nodes: Sequence[str] = ()) -> None:
-        super().__init__(cause, remedy)
-        self.nodes = tuple(nodes)
+    """A node, or the way to it, failed. Another attempt may fare better."""
 
 
 class NoOtherNodesError(InfraError):
@@ -78,7 +73,7 @@ class Machine(Protocol):
 
     @property
     def directory(self) -> str | None:
-        """Where to keep files, or None for the cache in the home directory."""
+        """A directory for our files alone, or None for the cache in the home directory."""
 
     def shell(self, script: str) -> AbstractContextManager[Channel]:
         """Starts `sh -c SCRIPT`. Others can read the script, so secrets go through the stream."""

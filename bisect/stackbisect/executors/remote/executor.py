@@ -1,8 +1,6 @@
 """The executor and fleet over any `Cluster`. Each launch is a job, and a lost one is run again."""
 
-import json
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -13,6 +11,7 @@ from stackbisect.config.compatibility import GpuAccess, gpu_access
 from stackbisect.executors.base import ExecutorOptions, Launch, Placed, Placement, Shape
 from stackbisect.executors.fleet import Group, Seen
 from stackbisect.executors.hardware import ANY_GPU, Hardware, require_cpu_features
+from stackbisect.executors.homes import HomeNodes, Names
 from stackbisect.executors.remote.cluster import (
     Cluster,
     JobRequest,
@@ -21,15 +20,13 @@ from stackbisect.executors.remote.cluster import (
 )
 from stackbisect.executors.remote.description import DEFAULT_PYTHONS, describe
 from stackbisect.executors.remote.environment import Allocation, HeldNode, RemoteEnvironment
-from stackbisect.executors.remote.selection import Choice, HomeNodes, NodeSelector
+from stackbisect.executors.remote.selection import Choice, NodeSelector
 from stackbisect.executors.remote.spool import TaskSpool
 from stackbisect.executors.remote.tasks import on_each
 from stackbisect.executors.retries import retrying
 from stackbisect.failures.host_names import remember_hosts
 from stackbisect.journal.directory import RunDirectory
-from stackbisect.journal.events.trials import TrialRan
 from stackbisect.model.errors import InfraError, UsageError
-from stackbisect.model.observation import Verdict
 from stackbisect.model.progress import Progress
 from stackbisect.model.wording import count, duration, some_of
 from stackbisect.probes.base import Target
@@ -60,9 +57,8 @@ class RemoteExecutor:
         self._nodes = options.nodes
         self.cells_at_once = max(1, cluster.jobs_at_once // options.nodes)
         self._selector = NodeSelector(cluster, options.nodes, progress)
-        self._homes = HomeNodes()
+        self._homes = HomeNodes(options.timed, _RETRIES, progress, self._selector.note_lost)
         self._hosts: dict[tuple[str, bool, bool], Host | str] = {}
-        self._tried: set[tuple[str, str, str]] = set()
         self._spools: dict[Path, TaskSpool] = {}
         self._require_runtime(options.runtime)
 
@@ -70,11 +66,13 @@ class RemoteExecutor:
     def attached(self, run: RunDirectory) -> Iterator[None]:
         self._spools[run.path] = spool = TaskSpool(run.path, self._cluster, self._progress)
         self._selector.recall(run)
-        self._tried.update((it.cell, it.commit, it.probe) for it in run.earlier(TrialRan))
+        self._homes.recall(run)
         finished = False
         try:
             if run.resumed:
                 spool.reattach()
+            else:
+                spool.forget_earlier()
             self._cluster.cancel(spool.run_name)
             yield
             finished = True
@@ -98,20 +96,14 @@ class RemoteExecutor:
         return GpuAccess((ANY_GPU,) * self._gpus_each(host, placement) * self._nodes)
 
     def run(self, launch: Launch, placement: Placement) -> Placed:
-        host, run = self._host_for(placement, launch.on_gpus), placement.run
+        host = self._host_for(placement, launch.on_gpus)
         if isinstance(host, str):
             raise InfraError(f"There are no nodes for the job: {host}.", "See docs/clusters.md.")
         require_cpu_features(launch.build, host)
         gpus = self._gpus_each(host, placement) if launch.on_gpus else 0
         shape = placement.shape(launch, self._nodes, gpus)
-        search = f"{placement.nodes_of.id} on {shape.nodes} with GPUs: {launch.on_gpus}"
-        check = " ".join(it.name for it in launch.probes)
-        tried = {(launch.cell.id, launch.commit, it.name) for it in launch.probes}
-        stays_home = self._is_timed(launch) or bool(tried & self._tried)
-        self._tried |= tried
 
-        def attempt(at_home: bool) -> tuple[Placed, "_HeldOutput"]:
-            home = self._homes.of(search, run) if at_home else ()
+        def attempt(launch: Launch, home: Names) -> Placed:
             try:
                 return self._attempt(launch, placement, host, shape, home)
             except NoOtherNodesError as error:  # Those that were lost must do after all.
@@ -119,30 +111,9 @@ class RemoteExecutor:
                 raise NodeLostError(error.cause, error.remedy) from error
             except NodeLostError as error:
                 self._selector.note_lost(error.nodes)
-                if set(error.nodes or home) & set(self._homes.of(search, run)):
-                    self._homes.give_up(search)
                 raise
 
-        def until_it_ran(at_home: bool) -> tuple[Placed, "_HeldOutput"]:
-            once = partial(attempt, at_home)
-            placed, output = retrying(once, _RETRIES, self._progress, launch.log)
-            passed = all(it.verdict is Verdict.PASS for it in placed.observations)
-            self._homes.note(search, check, _names(placed), passed, run)
-            return placed, output
-
-        self._homes.of(search, run)
-        placed, output = until_it_ran(stays_home)
-        if _has_failed(placed) and self._homes.is_in_doubt(search, check, away := _names(placed)):
-            output.close()
-            placed, output = until_it_ran(at_home=True)
-            if not _has_failed(placed):
-                self._selector.note_lost(set(away) - set(_names(placed)))
-                self._progress.say(
-                    f"warning: a trial failed on {some_of(away)} and passed on "
-                    f"{some_of(_names(placed))}, which counts; `stackbisect nodes` finds a bad node"
-                )
-        output.pass_on()
-        return placed
+        return self._homes.run(launch, placement, shape.nodes, attempt)
 
     def node_names(self) -> Sequence[str]:
         remember_hosts(names := self._cluster.node_names())
@@ -201,9 +172,6 @@ class RemoteExecutor:
         if runtime == "docker":
             _registry()
 
-    def _is_timed(self, launch: Launch) -> bool:
-        return self._options.timed or any(it.name.startswith("speed/") for it in launch.probes)
-
     def _gpus_each(self, host: Host, placement: Placement) -> int:
         """Returns how many GPUs a launch can have on each node that is like the host."""
         if not self._cluster.assigns_gpus:
@@ -232,16 +200,16 @@ class RemoteExecutor:
         return self._hosts[key]
 
     def _attempt(
-        self, launch: Launch, placement: Placement, host: Host, shape: Shape, home: tuple[str, ...]
-    ) -> tuple[Placed, "_HeldOutput"]:
+        self, launch: Launch, placement: Placement, host: Host, shape: Shape, home: Names
+    ) -> Placed:
         """Observes the probes in one job, which is asked for when the first task needs it."""
         target, run = launch.target(), placement.run
         _empty(target.scratch)
         is_command = isinstance(launch.probes[0], ShellCommand)
         seconds = _SECONDS_TO_STAGE + target.timeout + (0 if is_command else LAST_RESORT_SECONDS)
         request = self._request(run, shape.nodes, shape.gpus, seconds, Choice(home))
-        request = replace(request, alone=self._is_timed(launch), image=_image(target.environment))
-        output = _HeldOutput(target)
+        image = _image(target.environment)
+        request = replace(request, alone=self._homes.is_timed(launch), image=image)
         with ExitStack() as stack:
             python = target.environment.contents.python
             allocate = partial(self._like_nodes, request, placement, host, python)
@@ -253,19 +221,13 @@ class RemoteExecutor:
                 trial=launch.key(target),
                 scope=target.scope,
             )
-            there = replace(output.target, environment=remote, gpus=(ANY_GPU,) * shape.gpus)
-            try:
-                observations = observe_all(launch.probes, replace(there, in_a_job=True))
-            except BaseException:
-                output.close()
-                raise
-        placed = Placed(observations, remote.nodes, remote.job)
-        if _has_failed(placed) and remote.silence > _LONGEST_SILENCE:
-            output.close()
-            nodes, silence = some_of(_names(placed)), duration(remote.silence)
+            there = replace(target, environment=remote, gpus=(ANY_GPU,) * shape.gpus)
+            observations = observe_all(launch.probes, replace(there, in_a_job=True))
+        if any(it.verdict.is_failure for it in observations) and remote.silence > _LONGEST_SILENCE:
+            nodes, silence = some_of([it.name for it in remote.nodes]), duration(remote.silence)
             cause = f"{nodes} did not hear each other for {silence}."
             raise NodeLostError(cause, "Check their network with `stackbisect nodes`.")
-        return placed, output
+        return Placed(observations, remote.nodes, remote.job)
 
     @contextmanager
     def _like_nodes(
@@ -329,33 +291,6 @@ def describe_job(cluster: Cluster, options: ExecutorOptions) -> str:
     )
 
 
-class _HeldOutput:
-    """Holds back a target's output until its attempt is known to count, so that `--expect` and
-    `--metric` never read one that does not."""
-
-    def __init__(self, target: Target) -> None:
-        self._own, self._outputs = target, list[str]()
-        self._lines = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        on_line = self._keep if target.on_line else None
-        self.target = replace(target, on_output=self._outputs.append, on_line=on_line)
-
-    def _keep(self, line: str) -> None:
-        self._lines.write(f"{json.dumps(line)}\n")
-
-    def pass_on(self) -> None:
-        with self._lines:
-            self._lines.seek(0)
-            if self._own.on_line:
-                for line in self._lines:
-                    self._own.on_line(json.loads(line))
-        if self._own.on_output:
-            for output in self._outputs:
-                self._own.on_output(output)
-
-    def close(self) -> None:
-        self._lines.close()
-
-
 def _with_suitable_gpus(held: Allocation, placement: Placement) -> Allocation:
     if not (gpus := held.request.gpus_each):
         return held
@@ -404,11 +339,3 @@ def _empty(scratch: Path) -> None:
 
 def _new_key() -> str:
     return os.urandom(6).hex()
-
-
-def _names(placed: Placed) -> tuple[str, ...]:
-    return tuple(it.name for it in placed.nodes)
-
-
-def _has_failed(placed: Placed) -> bool:
-    return any(it.verdict.is_failure for it in placed.observations)

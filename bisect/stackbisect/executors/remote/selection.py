@@ -15,7 +15,6 @@ from stackbisect.model.wording import count
 from stackbisect.system.host import Host, Node
 
 _MOST_UNSUITED = 16
-_HOME = "home nodes of {}"
 
 
 @dataclass(frozen=True)
@@ -118,46 +117,3 @@ class NodeSelector:
     def _names(self) -> Sequence[str] | None:
         """Returns the cluster's nodes, or None if its scheduler knows better: it may add some."""
         return None if self._cluster.assigns_gpus else self._cluster.node_names()
-
-
-class HomeNodes:
-    """Keeps a node's own fault, or its speed, from being put down to a revision.
-
-    The nodes of a search's first pass are its home. Timed trials run there, and so does each
-    repeat, and with that the confirmation of a culprit and its parent.
-    """
-
-    def __init__(self) -> None:
-        self._homes: dict[str, tuple[str, ...]] = {}
-        self._passed: dict[tuple[str, str], set[str]] = {}
-        self._recalled: set[str] = set()
-        self._lock = threading.Lock()
-
-    def of(self, search: str, run: RunDirectory) -> tuple[str, ...]:
-        with self._lock:
-            while (earlier := run.replay.recall(_HOME.format(search))) is not None:
-                self._homes[search] = earlier
-                self._recalled.add(search)
-            return self._homes.get(search, ())
-
-    def note(
-        self, search: str, check: str, names: tuple[str, ...], passed: bool, run: RunDirectory
-    ) -> None:
-        """Records where a trial ran. That is the home if there is none, or if it is the first to
-        pass: a node on which nothing has passed may be a bad one."""
-        with self._lock:
-            is_first_pass = passed and not any(it[0] == search for it in self._passed)
-            if not self._homes.get(search) or (is_first_pass and search not in self._recalled):
-                self._homes[search] = names
-                run.replay.note(_HOME.format(search), names)
-            if passed:
-                self._passed.setdefault((search, check), set()).update(names)
-
-    def give_up(self, search: str) -> None:
-        self._homes[search] = ()
-
-    def is_in_doubt(self, search: str, check: str, names: Collection[str]) -> bool:
-        """Returns whether a failure on these nodes may be their own: the check has never passed on
-        one of them, and it has at home."""
-        passed, home = self._passed.get((search, check), set()), self._homes.get(search)
-        return bool(home and passed.issuperset(home)) and not passed.issuperset(names)

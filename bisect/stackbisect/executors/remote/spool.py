@@ -66,6 +66,11 @@ class TaskSpool:
                 self._collect(task, directory)
         self._earlier = [it for it in notes if (it / _RESULT).exists()]
 
+    def forget_earlier(self) -> None:
+        """Deletes what another command left, which a `resume` of this one would take as its own."""
+        for directory in self._root.iterdir():
+            remove_tree(directory)
+
     @contextmanager
     def noting(self, task: StartedTask) -> Iterator[None]:
         directory = self._root / task.key

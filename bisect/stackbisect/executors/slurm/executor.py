@@ -2,18 +2,19 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from stackbisect.config.compatibility import GpuAccess, gpu_access
 from stackbisect.config.slurm import Request, SlurmFile, load_slurm_file
 from stackbisect.executors.base import ExecutorOptions, Launch, Placed, Placement
 from stackbisect.executors.hardware import ANY_GPU, Hardware, NodeSeen, require_cpu_features
-from stackbisect.executors.retries import retrying
+from stackbisect.executors.homes import HomeNodes, Names
+from stackbisect.executors.retries import LostJobError, retrying
 from stackbisect.executors.slurm.commands import require_controller, require_slurm
 from stackbisect.executors.slurm.environment import JobEnvironment
 from stackbisect.executors.slurm.jobs import JobResult, JobSpec
@@ -29,13 +30,13 @@ from stackbisect.executors.slurm.submission import (
 from stackbisect.journal.directory import RunDirectory
 from stackbisect.model.errors import InfraError, UsageError
 from stackbisect.model.progress import Progress
+from stackbisect.model.wording import some_of
 from stackbisect.probes.commands import ShellCommand
 from stackbisect.probes.suite import observe_all
 from stackbisect.storage.cache.files import cache_directory, remove_tree
 from stackbisect.suite.settings import DEFAULT_RANKS
 
 _MOST_MISSES = 2  # After so many jobs on other hardware, only nodes that were seen are asked for.
-Result = TypeVar("Result")
 
 
 class SlurmExecutor:
@@ -43,7 +44,9 @@ class SlurmExecutor:
 
     default_runtime = "conda"
 
-    def __init__(self, file: SlurmFile, nodes: int, progress: Progress) -> None:
+    def __init__(
+        self, file: SlurmFile, nodes: int, progress: Progress, timed: bool = False
+    ) -> None:
         require_slurm()
         require_controller()
         self.cells_at_once = file.jobs
@@ -56,19 +59,22 @@ class SlurmExecutor:
         self._inventories = NodeInventories()
         self._selector = NodeSelector(file, nodes, self._submitter, self._inventories)
         self._selections: dict[tuple[str, bool, bool], NodeSelection | str] = {}
+        self._suspects: set[str] = set()
+        self._homes = HomeNodes(timed, file.retries, progress, self._suspects.update)
         self._spools: dict[Path, JobSpool] = {}
         progress.say(f"Slurm: probes run {self._submitter.description}")
 
     @classmethod
     def from_options(cls, options: ExecutorOptions, progress: Progress) -> Self:
         check_options(options)
-        return cls(load_slurm_file(options.config), options.nodes, progress)
+        return cls(load_slurm_file(options.config), options.nodes, progress, options.timed)
 
     @contextmanager
     def attached(self, run: RunDirectory) -> Iterator[None]:
         self._spools[run.path] = spool = JobSpool(run.path, self._progress)
         for seen in run.earlier(NodeSeen):
             self._inventories.record(seen)
+        self._homes.recall(run)
         finished = False
         try:
             if run.resumed:
@@ -95,7 +101,14 @@ class SlurmExecutor:
         return GpuAccess((ANY_GPU,) * selection.gpus * self._nodes)
 
     def run(self, launch: Launch, placement: Placement) -> Placed:
-        return self._retrying(partial(self._run_once, launch, placement), launch.log)
+        selection = self._select_nodes(placement, launch.on_gpus)
+        if isinstance(selection, str):
+            raise NoSuchNodesError(selection)
+        require_cpu_features(launch.build, selection.host)
+        shape = placement.shape(launch, self._nodes, selection.gpus)
+        request = Request(selection.pool, shape.nodes, shape.ranks, shape.gpus)
+        attempt = partial(self._run_once, request, selection.hardware, placement.run)
+        return self._homes.run(launch, placement, shape.nodes, attempt)
 
     def _select_nodes(self, placement: Placement, on_gpus: bool) -> NodeSelection | str:
         """Returns the cell's nodes, or why there are none. The first call may submit jobs."""
@@ -117,25 +130,22 @@ class SlurmExecutor:
                 result = self._submitter.run(request.briefly(), among, directory)
             self._accept(result, request, among, run)
 
-        self._retrying(once)
+        retrying(once, self._retries, self._progress, None)
 
-    def _run_once(self, launch: Launch, placement: Placement) -> Placed:
+    def _run_once(
+        self, request: Request, hardware: Hardware, run: RunDirectory, launch: Launch, home: Names
+    ) -> Placed:
         """Observes the probes in an environment that runs each of their tasks as a job."""
-        selection = self._select_nodes(placement, launch.on_gpus)
-        if isinstance(selection, str):
-            raise NoSuchNodesError(selection)
-        require_cpu_features(launch.build, selection.host)
-        shape, target = placement.shape(launch, self._nodes, selection.gpus), launch.target()
-        request = Request(selection.pool, shape.nodes, shape.ranks, shape.gpus)
+        target = launch.target()
         remove_tree(target.scratch)
         target.scratch.mkdir()
         key = JobKey(launch.key(target), target.scratch)
         environment = JobEnvironment(
             target.environment,
-            selection.hardware,
+            hardware,
             request,
             own_srun=isinstance(launch.probes[0], ShellCommand),
-            submit=lambda spec: self._run_job(request, spec, key, launch.log, placement.run),
+            submit=lambda spec: self._run_job(request, spec, key, launch.log, run, home),
         )
         target = replace(
             target, environment=environment, gpus=(ANY_GPU,) * request.gpus, in_a_job=True
@@ -151,7 +161,13 @@ class SlurmExecutor:
         return Placed(observations, environment.result.nodes, environment.result.job)
 
     def _run_job(
-        self, request: Request, spec: JobSpec, key: JobKey, log: Path, run: RunDirectory
+        self,
+        request: Request,
+        spec: JobSpec,
+        key: JobKey,
+        log: Path,
+        run: RunDirectory,
+        home: Names,
     ) -> JobResult:
         """Submits the job until it lands on the right hardware, and returns its completed result.
         Raises LostJobError if it was cut short."""
@@ -164,8 +180,15 @@ class SlurmExecutor:
             among = inventory.candidates(listed, spec.work.hardware, misses >= _MOST_MISSES)
             if len(among) < request.nodes:
                 raise NoSuchNodesError(f"too few are left that have {spec.work.hardware}")
+            usable = {it.name for it in listed if it.up}.intersection(among)
+            if gone := [it for it in home if it not in usable]:
+                raise LostJobError(f"Slurm can no longer give {some_of(gone)}.", nodes=gone)
+            sound = [it for it in among if it not in self._suspects]
+            if len(usable.intersection(sound)) >= request.nodes:
+                among = sound
             with spool.job(spec, key, log) as directory:
-                result = self._submitter.run(request, among, directory)
+                among = list(home) or among
+                result = self._submitter.run(request, among, directory, pinned=bool(home))
             self._accept(result, request, among, run)
             misses += 1
         return result
@@ -181,9 +204,6 @@ class SlurmExecutor:
                 self._progress.say(f"node {node.name}: {Hardware.of(node.host, seen.with_gpus)}")
             if node.name not in among and not result.completed:
                 raise NoSuchNodesError(f"it went to {node.name}, which was excluded")
-
-    def _retrying(self, attempt: Callable[[], Result], log: Path | None = None) -> Result:
-        return retrying(attempt, self._retries, self._progress, log)
 
 
 def describe_slurm_job(options: ExecutorOptions, progress: Progress) -> str:

@@ -65,8 +65,13 @@ class Submitter(Protocol):
     def gpus_of(self, node: Node, listed: Sequence[ListedNode]) -> int:
         """Returns the number of GPUs that a job can have on the node."""
 
-    def run(self, request: Request, among: Collection[str], directory: Path) -> JobResult:
-        """Runs the job in `directory` on nodes from `among`, and waits for its result."""
+    def run(
+        self, request: Request, among: Collection[str], directory: Path, pinned: bool = False
+    ) -> JobResult:
+        """Runs the job in `directory` on nodes from `among`, and waits for its result.
+
+        A job that is `pinned` could do with others, so it is lost if those are not to be had.
+        """
 
 
 def job_name(directory: Path) -> str:
@@ -138,7 +143,9 @@ class Allocation:
     def gpus_of(self, node: Node, listed: Sequence[ListedNode]) -> int:
         return len(node.host.gpus)
 
-    def run(self, request: Request, among: Collection[str], directory: Path) -> JobResult:
+    def run(
+        self, request: Request, among: Collection[str], directory: Path, pinned: bool = False
+    ) -> JobResult:
         if len(among) < request.nodes:
             raise NoSuchNodesError("the allocation has too few of the kind")
         with self._holding(request.nodes, among) as names:
@@ -190,6 +197,7 @@ _UNKNOWN_SETTING = re.compile(
 )
 _NO_NODES = re.compile(r"(?i)node configuration is not available|node count spec|more processors")
 _NEVER_STARTS = ("PartitionConfig", "PartitionNodeLimit", "BadConstraints")
+_NODES_ARE_OUT = re.compile(r"ReqNodeNotAvail|NodeDown|DOWN, DRAINED")
 _OVER_A_LIMIT = re.compile(r"(?i)time limit is invalid|partition configuration not available")
 _ENDINGS = {
     "CANCELLED": "was cancelled",
@@ -207,6 +215,7 @@ _REMEDIES = {
 _QUIET_SECONDS = 20  # A shorter wait is not worth a line.
 _LONGEST_SILENCE = 900  # Jobs run on while the controller restarts.
 _LONGEST_COMPLETING = 120
+_LONGEST_WAIT_FOR_HOME = 1800
 _LISTING_SECONDS = 60
 
 
@@ -243,14 +252,16 @@ class Queue:
     def gpus_of(self, node: Node, listed: Sequence[ListedNode]) -> int:
         return next((it.gpus for it in listed if it.name == node.name), len(node.host.gpus))
 
-    def run(self, request: Request, among: Collection[str], directory: Path) -> JobResult:
+    def run(
+        self, request: Request, among: Collection[str], directory: Path, pinned: bool = False
+    ) -> JobResult:
         with _cancelled_on_error(directory, self._progress):
-            self._submit(request, among, directory)
-        return self.wait_for(directory)
+            self._submit(request, among, directory, pinned)
+        return self.wait_for(directory, pinned)
 
-    def wait_for(self, directory: Path) -> JobResult:
+    def wait_for(self, directory: Path, pinned: bool = False) -> JobResult:
         """Waits for a submitted job's result. Raises LostJobError if it ends without one."""
-        monitor = _JobMonitor(job_name(directory), self._queue_seconds, self._progress)
+        monitor = _JobMonitor(job_name(directory), self._queue_seconds, self._progress, pinned)
         with _cancelled_on_error(directory, self._progress):
             while True:
                 ended = monitor.has_ended()
@@ -260,7 +271,9 @@ class Queue:
                     raise _lost_job_error(monitor.seen, directory)
                 pause(min(1, 0.05 + monitor.seconds / 100))
 
-    def _submit(self, request: Request, among: Collection[str], directory: Path) -> None:
+    def _submit(
+        self, request: Request, among: Collection[str], directory: Path, pinned: bool
+    ) -> None:
         others = sorted({it.name for it in self.nodes(request.pool)}.difference(among))
         agent = shlex.join(agent_command("lead", directory))
         script = f"exec {agent} >{shlex.quote(str(directory / AGENT_LOG))} 2>&1"
@@ -272,9 +285,9 @@ class Queue:
         started, waited = time.monotonic(), 0.0
         while not (sent := commands.run_slurm(argv)).ok:
             why = error_message(sent)
-            if _NO_NODES.search(sent.output):
+            if (has_no_nodes := _NO_NODES.search(sent.output)) and not pinned:
                 raise NoSuchNodesError(why)
-            if _UNREACHABLE.search(sent.last_lines()):
+            if has_no_nodes or _UNREACHABLE.search(sent.last_lines()):
                 raise LostJobError(f"Slurm did not take the job: {why}.")
             if not _QUEUE_FULL.search(sent.output):
                 raise _refusal(why, request)
@@ -288,7 +301,8 @@ class Queue:
 class _JobMonitor:
     """Polls a job's state, less and less often, since one controller serves the whole cluster."""
 
-    def __init__(self, name: str, queue_seconds: float, progress: Progress) -> None:
+    def __init__(self, name: str, queue_seconds: float, progress: Progress, pinned: bool) -> None:
+        self._pinned = pinned
         self._name, self._queue_seconds, self._progress = name, queue_seconds, progress
         self._started = time.monotonic()
         self._next_poll, self._last_alive, self._last_heard = 1.0, 0.0, 0.0
@@ -321,6 +335,9 @@ class _JobMonitor:
 
     def _check_pending(self, job: QueuedJob) -> None:
         """Raises an error if a pending job will never start, or has waited too long."""
+        is_late = self.seconds > min(_LONGEST_WAIT_FOR_HOME, self._queue_seconds)
+        if self._pinned and (is_late or _NODES_ARE_OUT.search(job.reason)):
+            raise LostJobError(f"Slurm job {job.job} did not get its nodes: {job.reason}.")
         if job.reason in _NEVER_STARTS:
             raise NoSuchNodesError(job.reason)
         if job.reason == "PartitionTimeLimit":
