@@ -27,6 +27,8 @@ class PathMap:
     def applied(self, data: bytes) -> bytes:
         """Returns `data` with each whole path replaced, the longest match first."""
         new = {os.fsencode(old): os.fsencode(it) for old, it in self.paths.items()}
+        if not any(old in data for old in new):  # Far quicker than the pattern.
+            return data
         longest_first = b"|".join(map(re.escape, sorted(new, key=len, reverse=True)))
         whole = rb"(?:(?<![\w./-])|(?<=-[IL])|(?<=://))(?:%s)(?![\w.-])" % longest_first
         return re.sub(whole, lambda found: new[found[0]], data)

@@ -23,10 +23,20 @@ def raise_if_full(completed: Completed, written: Iterable[Path]) -> None:
         return
     if _OVER_QUOTA in completed.output:
         raise InfraError("The disk quota is used up.", "Free some space.")
-    least = _SCARCE_BYTES if _NO_SPACE.search(completed.output) else _FULL_BYTES
+    least = _least_room(completed)
     for path in (*written, Path(tempfile.gettempdir())):
         if _has_less(path, least):
             raise InfraError(f"The disk of {_mount_point(path)} is full.", "Free some space.")
+
+
+def ran_out_of_room(completed: Completed, free_bytes: int) -> bool:
+    """Returns whether a command on another machine failed for its disk, which has so much free."""
+    is_full = _OVER_QUOTA in completed.output or free_bytes < _least_room(completed)
+    return is_full and not completed.ok
+
+
+def _least_room(completed: Completed) -> int:
+    return _SCARCE_BYTES if _NO_SPACE.search(completed.output) else _FULL_BYTES
 
 
 def _has_less(path: Path, least: int) -> bool:

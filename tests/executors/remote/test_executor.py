@@ -2,7 +2,9 @@
 
 import fcntl
 import signal
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.nvidia import A100, V100, gpu_uuid, write_nvidia_smi
@@ -57,6 +59,14 @@ def test_a_node_that_dies_gives_no_verdict_though_the_others_fail_first(bench):
     assert "trying again" in ran.text
 
 
+def test_a_check_that_fills_a_nodes_disk_is_run_elsewhere(bench):
+    bench.hosts.run("a", "mount -t tmpfs -o size=1m small /var/tmp")
+    bench.check = ["--run", "head -c 2M /dev/zero >$TMPDIR/big", "--env=TMPDIR=/var/tmp"]
+    ran = bench.run(bench.matrix("--ssh=a,b"))
+    assert (ran.code, verdicts(ran)) == (0, ["pass"])
+    assert "The disk of a is full" in ran.text
+
+
 def test_a_cut_connection_and_a_killed_run_do_not_repeat_the_trial(bench):
     with bench.held(bench.matrix("--ssh=a,b", "--nodes=2")) as process:
         bench.hosts.cut(bench.holder)
@@ -78,9 +88,11 @@ def test_an_interruption_leaves_nothing(bench):
 def test_an_abandoned_task_ends_and_clears_its_files(bench):
     bench.env["STACKBISECT_ABANDON_SECONDS"] = "5"
     with bench.held(bench.matrix("--ssh=a")) as process:
+        words = [word for it in psutil.Process(process.pid).children() for word in it.cmdline()]
+        sockets = next(Path(it) for it in words if it.startswith("/tmp/stackbisect-ssh-"))
         process.kill()
     assert bench.leftovers
-    wait_until(lambda: not bench.leftovers)
+    wait_until(lambda: not (bench.leftovers or Path(*sockets.parts[:3]).exists()))
 
 
 @pytest.mark.e2e

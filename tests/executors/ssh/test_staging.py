@@ -25,6 +25,7 @@ from stackbisect.executors.remote.transfer import ask
 from stackbisect.runtimes.base import Task
 from stackbisect.runtimes.host import host_contents
 from stackbisect.system.process import Command
+from tests.support.repositories import Repo
 from tests.support.sshd import BARE, Host
 from tests.support.venvs import site_of
 
@@ -211,13 +212,60 @@ def test_an_interrupted_copy_is_never_used(fleet, machines, task, monkeypatch):
     assert run(machines["gnu"], staged, task, f"cat {task.reads[0]}/* | wc -c") == str(10 << 20)
 
 
-def test_a_copy_that_has_lost_a_file_is_made_again(fleet, machines, task, monkeypatch):
-    (task.reads[0] / "library").write_text("built")
-    stage(machines["bare"], shipment_of(task, None), "first").remove()
-    next((fleet.home("bare") / KEPT).glob("trees/*/library")).unlink()
-    monkeypatch.setattr(store, "_checked", set())  # As in a later run.
-    staged = stage(machines["bare"], shipment_of(task, None), "second")
-    assert run(machines["bare"], staged, task, f"cat {task.reads[0]}/library") == "built"
+@pytest.mark.parametrize("name", ["gnu", "bare"])
+def test_a_copy_that_was_changed_on_the_node_serves_no_later_run(
+    machines, task, name, sent, monkeypatch
+):
+    build, machine = task.reads[0], machines[name]
+    (build / "library").write_text("built")
+    staged = stage(machine, shipment_of(task, None), "key")
+    changes = {"mkdir -p 'a b/c'; touch 'a b/c/d' e": 1, "echo edited >library": 2, "rm library": 3}
+    for change, copies in changes.items():
+        run(machine, staged, task, f"cd {build}; {change}")
+        monkeypatch.setattr(store, "_checked", set())  # As in a later run.
+        staged = stage(machine, shipment_of(task, None), "key")
+        assert run(machine, staged, task, f"cd {build}; ls; cat library") == "library\nbuilt"
+        assert sent == ["library"] * copies
+
+
+def test_a_file_that_is_rebuilt_with_its_size_and_time_is_copied_again(machines, task):
+    module, gnu = task.reads[0] / "module.py", machines["gnu"]
+    for version in "12":
+        module.write_text(f"print({version})")
+        os.utime(module, (1e9, 1e9))
+        staged = stage(gnu, shipment_of(task, None), "key")
+        assert run(gnu, staged, task, f"cd {module.parent}; python3 -Sm module") == version
+        staged.remove()
+
+
+def test_committed_data_keeps_its_bytes_and_a_script_gets_the_nodes_paths(machines, task):
+    path, repo = str(task.reads[0]), Repo(task.cwd.with_name("repo"))
+    repo.commit({"input.txt": path, "run.sh": f"ls {path}", "configured.txt": ""})
+    (repo.path / "configured.txt").write_text(path)
+    task = replace(task, cwd=repo.path)
+    staged = stage(machines["gnu"], shipment_of(task, None), "key")
+    script = "sh run.sh; ls $(cat configured.txt); cat input.txt"
+    assert run(machines["gnu"], staged, task, script) == path
+
+
+def test_the_users_own_files_in_the_given_directory_are_left_alone(
+    fleet, machines, task, monkeypatch
+):
+    fleet.run("gnu", "mkdir -p /mine/work/thesis; touch -d 2020-01-01 /mine/work/thesis")
+    monkeypatch.setenv("STACKBISECT_SSH_DIRECTORY", "/mine")
+    stage(machines["gnu"], shipment_of(task, None), "key")
+    assert names_in(fleet.files("gnu") / "mine") == ["stackbisect-node", "work"]
+    assert names_in(fleet.files("gnu") / "mine/work") == ["thesis"]
+
+
+def test_credentials_beside_a_script_go_only_if_they_are_named(machines, task, sent):
+    for name in ("check.py", ".env", ".env.example", ".netrc", "keys/id_rsa"):
+        (task.reads[0] / name).parent.mkdir(exist_ok=True)
+        (task.reads[0] / name).write_text("text")
+    task = replace(task, argv=["cat", f"{task.reads[0]}/.netrc"])
+    staged = stage(machines["gnu"], shipment_of(task, None), "key")
+    assert run(machines["gnu"], staged, task, shlex.join(task.argv)) == "text"
+    assert sorted(sent) == [".env.example", ".netrc", "check.py"]
 
 
 def test_a_full_disk_loses_unused_copies_and_then_is_named(fleet, machines, task, monkeypatch):

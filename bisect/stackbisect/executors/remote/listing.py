@@ -9,11 +9,13 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import stat
 import sys
 from typing import Iterable, Mapping
 
 DIRECTORY, LINK = "directory", "link to "
+_WRITING = re.compile(r"^(\d+ -?\d+)/\d+")
 
 
 def list_files(root: str, members: Iterable[str], skipped: Iterable[str]) -> dict[str, str]:
@@ -34,9 +36,11 @@ def list_files(root: str, members: Iterable[str], skipped: Iterable[str]) -> dic
     return dict(sorted(files.items()))
 
 
-def stamp(files: Mapping[str, str]) -> str:
+def stamp(files: Mapping[str, str], across_machines: bool = False) -> str:
     """Returns a hash of the listing. Bytecode comes and goes, so it does not count."""
     counted = [it for it in files.items() if "__pycache__" not in it[0]]
+    if across_machines:
+        counted = [(name, _WRITING.sub(r"\1", it)) for name, it in counted]
     return hashlib.sha256(json.dumps(counted).encode()).hexdigest()[:16]
 
 
@@ -55,7 +59,10 @@ def _signature(path: str) -> str | None:
     except OSError:
         return None
     if stat.S_ISREG(status.st_mode):
-        return f"{status.st_size} {status.st_mtime_ns} {status.st_mode & 0o100}"
+        # An installer may give a new file the size and time of the old. Each new hard link changes
+        # the ctime, so there the inode must tell.
+        writing = status.st_ctime_ns if status.st_nlink == 1 else status.st_ino
+        return f"{status.st_size} {status.st_mtime_ns}/{writing} {status.st_mode & 0o100}"
     return DIRECTORY if stat.S_ISDIR(status.st_mode) else None
 
 
@@ -67,4 +74,4 @@ def size_in(signature: str) -> int:
 
 if __name__ == "__main__":
     for arguments in json.loads(sys.stdin.readline()):
-        print(stamp(list_files(*arguments)))
+        print(stamp(list_files(*arguments), across_machines=True))

@@ -23,10 +23,12 @@ from stackbisect.executors.remote.trees import (
     users_directory,
 )
 from stackbisect.runtimes.base import Contents, Task
+from stackbisect.sources.repository import Repository
 from stackbisect.storage.cache.files import cache_root
 
 _PATH = re.compile(r"(?<![\w./:-])/[^\s:;,'\"=|&<>()]+")
 _REDIRECTION = re.compile(r""">\s*(?:"[^"]*"|'[^']*'|[^\s;|&]+)""")
+_RUN = re.compile(r"(\.(py|sh|bash|mk|cmake|ninja)|[Mm]akefile|CMakeLists\.txt)$")
 _PACKAGE = Path(__file__).parents[2]
 _ALTERNATES = "objects/info/alternates"
 
@@ -173,7 +175,28 @@ def _checkout(root: Path, forest: Forest, own: Sequence[Path]) -> Checkout:
             plain[name] = f"{digest} {signature.rpartition(' ')[2]}"
         else:
             others.append(name)
-    return Checkout(root, plain, others)
+    for name in (data := _committed_data(root, others)):
+        plain[name] = f"{_digest(root / name, ())} {files[name].rpartition(' ')[2]}"
+    return Checkout(root, dict(sorted(plain.items())), [it for it in others if it not in data])
+
+
+def _committed_data(root: Path, names: Sequence[str]) -> set[str]:
+    """Returns the files that are as they were committed, and are not run. A path in one, such as
+    /usr/bin/python3 in a test's input, is there by chance and must stay as it is."""
+
+    def listed(*flags: str) -> list[str]:
+        return (Repository(root).ask("ls-files", "-z", *flags) or "").split("\0")
+
+    data = {it for it in names if not ((root / it).is_symlink() or _is_run(root / it))}
+    if not (data and (root / ".git").exists()):
+        return set()
+    committed = data.intersection(listed("--recurse-submodules"))
+    return committed and committed.difference(listed("--modified"))
+
+
+def _is_run(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(4).startswith((b"#!", b"\x7fELF")) or bool(_RUN.search(file.name))
 
 
 def _digest(file: Path, marks: Sequence[bytes]) -> str | None:

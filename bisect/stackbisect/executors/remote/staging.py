@@ -62,7 +62,8 @@ class Staged:
     """A task's files on one node.
 
     `directory` is the launch's own there, for the caller's files too, except under the names
-    `task`, `uses`, `now`, `whole`, `dropped` and `written`. `paths` has its path for each of ours.
+    `task`, `uses`, `now`, `state`, `whole`, `dropped` and `written`. `paths` has its path for each
+    of ours.
     """
 
     _store: NodeStore

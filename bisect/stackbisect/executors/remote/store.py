@@ -3,7 +3,7 @@
 id                    tells apart the directories of nodes, some of which may share one
 trees/KEY             a tree, which appears whole, by a rename
 trees/KEY.list        a signature for each of its files
-trees/KEY.count       how many files it had, as cleaners of scratch space delete some
+trees/KEY.state       what it held when new, as checks write in it and cleaners delete from it
 trees/KEY.used        touched at each use
 trees/FAMILY.latest   the key of the newest tree of a family, which the next is made from
 work/NAME/uses        the keys that a launch uses, which keeps them from expiring
@@ -17,7 +17,7 @@ import shlex
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from stackbisect.executors.remote import listing
-from stackbisect.executors.remote.cluster import Machine, NodeLostError
+from stackbisect.executors.remote.cluster import OWN_DIRECTORY, Machine, NodeLostError
 from stackbisect.executors.remote.packing import END, Packer, small_file
 from stackbisect.executors.remote.transfer import RECEIVE, NodeFullError, ask, framed
 from stackbisect.executors.remote.trees import Tree
@@ -36,7 +36,8 @@ Result = TypeVar("Result")
 
 _DAYS_KEPT = 7
 _REMOVAL_SECONDS = 60
-_DEFAULT = '"${XDG_CACHE_HOME:-$HOME/.cache}/stackbisect-node"'
+_MINUTES_UNHEARD = 15
+_DEFAULT = f'"${{XDG_CACHE_HOME:-$HOME/.cache}}/{OWN_DIRECTORY}"'
 # A path is put into users' shell commands and search paths, where these would change its meaning.
 _PLAIN_PATH = re.compile(r"/[\w./@+-]*")
 _FUNCTIONS = f"""
@@ -48,12 +49,29 @@ unpack() {{
     rm -f "$work/whole"
     {{ receive && : >"$work/whole"; }} | (cd "$1" && tar -xof -) && [ -e "$work/whole" ]
 }}
-count() {{ find "$1" -name __pycache__ -prune -o ! -type d -print | wc -l; }}
+state() (
+    cd "$1" && {{
+        find . -name __pycache__ -prune -o -type d -print | sed 's/^/- - /'
+        find . -name __pycache__ -prune -o ! -type d -exec stat -c '%s %Y %n' {{}} +
+    }} | sort
+)
 drop() {{
-    rm -f "$1.list" "$1.count"; mv "$1" "$work/dropped" 2>/dev/null && remove "$work/dropped"
+    rm -f "$1.list" "$1.state"; mv "$1" "$work/dropped" 2>/dev/null && remove "$work/dropped"
 }}
-check() {{
-    read -r had 2>/dev/null <"trees/$1.count" && [ $(count "trees/$1") -lt $had ] && drop "trees/$1"
+is_as_new() {{ state "trees/$1" >"$work/state" && cmp -s "$work/state" "trees/$1.state"; }}
+is_running() {{
+    for heard in $(find work/*/heard -mmin -{_MINUTES_UNHEARD} 2>/dev/null); do
+        grep -qs "$1" "${{heard%/*}}/uses" && return
+    done
+    return 1
+}}
+# Deletes what was added to a tree, or if that is not all, the tree. Fails unless it is then as new.
+restore() {{
+    is_as_new "$1" && return
+    is_running "$1" && return 1
+    sort "$work/state" "trees/$1.state" "trees/$1.state" 2>/dev/null | uniq -u |
+        while read -r _ _ name; do case $name in ./?*) remove "trees/$1/$name";; esac; done
+    is_as_new "$1" || {{ drop "trees/$1"; return 1; }}
 }}
 expire() {{
     for old in $(find work/* -prune -mtime +{_DAYS_KEPT} 2>/dev/null); do remove "$old"; done
@@ -68,6 +86,7 @@ expire() {{
 """
 _OPEN = """
 mkdir -p {top} && cd {top} && mkdir -p trees "$work" && touch "$work" || exit
+stat -c %s . >/dev/null || exit
 [ -s id ] || {{ echo {token} >id.{token} && mv id.{token} id; }} || exit
 if [ -z "$(find swept -mtime -1 2>/dev/null)" ]; then touch swept; expire -mtime +{days}; fi
 pwd -P; cat id; uname -m
@@ -75,14 +94,13 @@ for path in {paths}; do ls -dLi "$path" 2>/dev/null | {{ read -r inode _; echo "
 """
 _RESERVE = """
 echo {keys} >>"$work/uses" || exit
-for key in {unchecked}; do [ ! -d "trees/$key" ] || check "$key"; done
+for key in {unchecked}; do [ ! -d "trees/$key" ] || restore "$key"; done
 for key in {keys}; do touch "trees/$key.used" || exit; [ -d "trees/$key" ] || echo "$key"; done
 """
 _LATEST = """
 [ -d trees/{key} ] && exec echo {key}
 read -r key 2>/dev/null <trees/{family}.latest && echo "$key" >>"$work/uses" || exit 0
-[ ! -d "trees/$key" ] || check "$key"
-if [ -d "trees/$key" ]; then echo "$key"; cat "trees/$key.list" 2>/dev/null || :; fi
+[ -d "trees/$key" ] && restore "$key" && echo "$key" && cat "trees/$key.list" 2>/dev/null || :
 """
 _COPY = """
 part=$work/part.{token}
@@ -97,8 +115,9 @@ if [ -n "{base}" ]; then
     fi || {{ remove "$part/{key}" && cp -RPp trees/{base} "$part/{key}"; }} || exit
     (cd "$part/{key}" && xargs -0 rm -rf <../gone) || exit
 fi
-mkdir -p "$part/{key}" && unpack "$part" && count "$part/{key}" >"$part/{key}.count" || exit
-if mv "$part/{key}" trees/ 2>/dev/null; then mv "$part/{key}".* trees/; fi
+mkdir -p "$part/{key}" && unpack "$part" && state "$part/{key}" >"$part/{key}.state" || exit
+[ -d trees/{key} ] || mv "$part/{key}".* trees/  # First, or another run would drop the tree.
+mv "$part/{key}" trees/ 2>/dev/null
 [ -d trees/{key} ] && echo {key} >"$part/latest" && mv "$part/latest" trees/{family}.latest
 """
 
@@ -191,25 +210,22 @@ class NodeStore:
             )
             theirs = answer.decode(errors="replace").split()
             for index, tree in enumerate(new):
-                _stamps[question(tree)] = theirs[index : index + 1] == [tree.stamp]
+                ours = listing.stamp(tree.files, across_machines=True)
+                _stamps[question(tree)] = theirs[index : index + 1] == [ours]
         return [it for it in trees if _stamps[question(it)]]
 
     def keep(self, parcels: Sequence[Parcel]) -> None:
         """Copies those that the node lacks, and keeps them all until the launch is removed."""
         keys = " ".join(it.key for it in parcels)
-        unchecked = " ".join(it.key for it in parcels if (self.identity, it.key) not in _checked)
-        script = _RESERVE.format(keys=keys, unchecked=unchecked)
-        missing = self.ask("listing its copies", script).split() if keys else []
-        _checked.update((self.identity, it.key) for it in parcels)
+        with _turn(self.identity, "checking"):
+            unchecked = [it.key for it in parcels if (self.identity, it.key) not in _checked]
+            script = _RESERVE.format(keys=keys, unchecked=" ".join(unchecked))
+            missing = self.ask("listing its copies", script).split() if keys else []
+            _checked.update((self.identity, it.key) for it in parcels)
         for parcel in parcels:
             if parcel.key.encode() in missing:
-                turn = _copying[self.identity, parcel.key]  # Nodes may share their home.
-                while not turn.acquire(timeout=0.2):
-                    raise_if_cancelled()
-                try:
+                with _turn(self.identity, parcel.key):
                     self._with_room(partial(self._copy, parcel))
-                finally:
-                    turn.release()
 
     def _with_room(self, step: Callable[[], Result]) -> Result:
         """Takes a step. If the disk is full, it deletes the unused trees and tries once more."""
@@ -227,8 +243,10 @@ class NodeStore:
             return
         with suppress(ValueError, TypeError):
             theirs = dict(json.loads(listed)) if re.fullmatch("[0-9a-f]+", base) else {}
-        gone = [f"./{name}\0" for name, it in theirs.items() if parcel.files.get(name) != it]
-        removals = os.fsencode("".join(gone) or "../none\0")
+        gone = [name for name, it in theirs.items() if parcel.files.get(name) != it]
+        if not parcel.hard_links:  # Bytecode goes by its source's size and whole seconds.
+            gone += {str(Path(it).with_name("__pycache__")) for it in gone if it.endswith(".py")}
+        removals = os.fsencode("".join(f"./{name}\0" for name in gone) or "../none\0")
 
         def archive() -> Iterator[bytes]:
             packer = parcel.packer()
@@ -243,3 +261,15 @@ class NodeStore:
         names["linking"] = "true" if parcel.hard_links else "false"
         script = _COPY.format(base=base if theirs else "", token=os.urandom(4).hex(), **names)
         ask(self.machine, doing, self.script(script), chain(framed([removals]), framed(archive())))
+
+
+@contextmanager
+def _turn(directory: str, subject: str) -> Iterator[None]:
+    """Has threads take turns at a subject in one of our directories, which nodes may share."""
+    lock = _copying[directory, subject]
+    while not lock.acquire(timeout=0.2):
+        raise_if_cancelled()
+    try:
+        yield
+    finally:
+        lock.release()

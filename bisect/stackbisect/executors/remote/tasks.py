@@ -18,6 +18,7 @@ from stackbisect.executors.remote.connection import Connection
 from stackbisect.executors.remote.staging import Staged
 from stackbisect.model.progress import Progress
 from stackbisect.suite.launch.blame import lost_a_peer
+from stackbisect.system.disks import ran_out_of_room
 from stackbisect.system.process import Completed, LineHandler, Output, cancel_all, pause
 
 Item = TypeVar("Item")
@@ -80,13 +81,19 @@ def run_task(
     state = connections[0].state
     status, text = _deciding(dict(state["exits"]), texts, state["expected"])
     ended = -signal.SIGKILL if status is None else status
+    completed = Completed(ended, text, status is None, state["seconds"], command_line)
+    for connection, own in zip(connections, texts, strict=True):
+        room = connection.state.get("room")
+        if room is not None and ran_out_of_room(replace(completed, output=own), room):
+            name = connection.name
+            raise NodeLostError(f"The disk of {name} is full.", "Free some space there.", [name])
     opened = [
         Path(part.staged.here(file))
         for part, connection in zip(parts, connections, strict=True)
         for file in connection.state["opened"]
     ]
     return TaskResult(
-        Completed(ended, text, status is None, state["seconds"], command_line),
+        completed,
         tuple(opened),
         tuple(tuple(it.state["gpus"]) for it in connections),
         state["silence"],

@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ MOST_BYTES, MOST_FILES = 256 << 20, 10_000
 _PARTS = 16
 CODE = (".py", ".sh", ".so", ".egg-info", ".dist-info")
 _SYSTEM = ("bin", "boot", "dev", "etc", "lib", "lib64", "proc", "run", "sbin", "sys", "usr")
+_CREDENTIALS = re.compile(
+    r"(^|/)(\.(env(\.(?!example|sample)[^/]+)?|envrc|netrc|pypirc|npmrc|pgpass|s3cfg|git-credentials)"
+    r"|id_(rsa|dsa|ecdsa|ed25519))$"
+)
 _ASK_PYTHON = """
 import json, site, sys, sysconfig
 finders = [it for name, it in list(sys.modules.items()) if name.startswith("__editable__")]
@@ -214,7 +219,14 @@ def users_directory(directory: Path) -> Tree | None:
     """Returns what to copy of one of the user's directories, or None if it holds only data.
 
     Of a home directory, that is the code in it. Of a large one, it is the code and what is small.
+    Files of credentials stay here.
     """
+    tree = _without_data(directory)
+    secret = [it for it in tree.files if _CREDENTIALS.search(it)] if tree else []
+    return replace(tree, skipped=(*tree.skipped, *secret)) if tree and secret else tree
+
+
+def _without_data(directory: Path) -> Tree | None:
     if is_a_hub(directory):
         members = code_in(directory)
         return Tree(directory, members) if members else None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shlex
 import shutil
@@ -16,7 +17,13 @@ from pathlib import Path
 from typing import Self
 
 from stackbisect.executors.base import ExecutorOptions
-from stackbisect.executors.remote.cluster import Channel, Job, JobRequest, NodeLostError
+from stackbisect.executors.remote.cluster import (
+    OWN_DIRECTORY,
+    Channel,
+    Job,
+    JobRequest,
+    NodeLostError,
+)
 from stackbisect.executors.ssh.connection import CONNECTS_AT_ONCE, OPTIONS, Connection, Connections
 from stackbisect.executors.ssh.hosts import SshHost, read_hosts
 from stackbisect.executors.ssh.pool import HostPool
@@ -56,7 +63,9 @@ class SshMachine:
 
     @property
     def directory(self) -> str | None:
-        return os.environ.get(DIRECTORY) or None
+        # Never the user's directory itself, since what grows old in ours is deleted.
+        parent = os.environ.get(DIRECTORY)
+        return f"{re.sub('^~(?=/|$)', '.', parent)}/{OWN_DIRECTORY}" if parent else None
 
     def shell(self, script: str) -> AbstractContextManager[Channel]:
         return self.connection.shell(script, {_JOB: self.job})

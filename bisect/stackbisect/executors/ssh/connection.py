@@ -7,7 +7,6 @@ import ipaddress
 import os
 import re
 import shlex
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -66,21 +65,27 @@ class Connections:
         # A socket's path must be short, which TMPDIR may not be.
         self.directory = Path(tempfile.mkdtemp(prefix="stackbisect-ssh-", dir="/tmp"))
         self.turns = threading.Semaphore(CONNECTS_AT_ONCE)
-        # Each connection ends with this input, and so also when this process is killed.
+        # The connections and the directory end with this input, so also if this process is killed.
         self.lifeline, held = os.pipe()
         self.masters: list[subprocess.Popen[bytes]] = []
-        ends = (self.lifeline, held)
-        self.close = weakref.finalize(self, _close, self.directory, ends, self.masters)
+        tidy = ["sh", "-c", 'read -r _; rm -rf "$0"', str(self.directory)]
+        tidier = process.start(
+            tidy, stdin=self.lifeline, stdout=subprocess.DEVNULL, own_session=True
+        )
+        self.close = weakref.finalize(self, _close, tidier, (self.lifeline, held), self.masters)
 
 
-def _close(directory: Path, pipe: tuple[int, int], masters: list[subprocess.Popen[bytes]]) -> None:
+def _close(
+    tidier: subprocess.Popen[bytes], pipe: tuple[int, int], masters: list[subprocess.Popen[bytes]]
+) -> None:
     for end in pipe:
         os.close(end)
     for master in masters:
         master.terminate()
     for master in masters:
         process.stop(master, 2)
-    shutil.rmtree(directory, ignore_errors=True)
+    with suppress(subprocess.TimeoutExpired):
+        tidier.wait(5)
 
 
 class Connection:

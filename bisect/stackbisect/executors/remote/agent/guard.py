@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from . import follower, lead
-from .node import Opens, adopt_orphans, end_descendants, lease, start_time, variables
+from .node import Opens, adopt_orphans, end_descendants, free_bytes, lease, start_time, variables
 from .spec import HEARD, OUTPUT, STOP, LostError, Spec, update_state
 
 _POLL_SECONDS = 0.02
@@ -117,7 +117,8 @@ class _Guard:
             if status:
                 raise LostError("lost its agent")
             self._raise_if_over()
-            return {"opened": opens.files()}
+            room = free_bytes([str(self._directory), env.get("TMPDIR") or "/tmp"])
+            return {"opened": opens.files(), "room": room}
 
     def _await_gpus(self) -> None:
         update_state(self._directory, waiting=True)

@@ -150,6 +150,18 @@ def _add_driver(env: dict[str, str], links: Path) -> None:
             env[name] = ":".join(filter(None, [env.get(name), str(links)]))
 
 
+def free_bytes(paths: Sequence[str]) -> int | None:
+    """Returns the least room on the disks of these paths, or None if none of them counts it."""
+    found = []
+    for path in paths:
+        with suppress(OSError):
+            disk = os.statvfs(path)
+            blocks = disk.f_bavail if os.geteuid() else disk.f_bfree
+            if disk.f_blocks:
+                found.append(0 if disk.f_files and not disk.f_favail else blocks * disk.f_frsize)
+    return min(found, default=None)
+
+
 def interfaces() -> dict[str, str]:
     """Returns the network interface of each of this node's IPv4 addresses."""
     found = {}
