@@ -22,18 +22,21 @@ def verdicts(ran):
 
 
 def test_a_bisections_trials_are_jobs_that_run_at_once(bench, cluster):
-    with bench.held(bench.bisect(on_one_node(bench), "--jobs=2")) as process:
+    with bench.held(bench.bisect("--slurm", "--jobs=2")) as process:
         bench.let_go()
         cluster.wait_until(lambda: len(bench.runs) >= 2)
+        at_the_ends = 2 + (bench.runs[1][1] != bench.node)  # A failure is run again at home.
+        cluster.wait_until(lambda: len(bench.runs) >= at_the_ends)
         (bench.directory / "hold").touch()
         cluster.wait_until((bench.directory / "held").exists)
-        seen = len(bench.runs)
-        cluster.wait_until(lambda: len(bench.runs) >= max(seen, 4))  # While one is still held.
+        # While one is still held, another has run or waits for that node.
+        cluster.wait_until(lambda: bench.runs[at_the_ends + 1 :] or cluster.jobs("PENDING"))
         bench.let_go()
         ran = bench.finish(process)
     assert (ran.code, ran.blamed) == (0, [bench.culprit])
     recorded = [[it["commit"], it["nodes"][0]["name"], it["job"]] for it in ran.events("trial-ran")]
-    assert sorted(recorded) == sorted(bench.runs)
+    assert all(it in bench.runs for it in recorded)
+    assert {it[0] for it in bench.runs if it not in recorded} <= set(bench.commits[3:])
     assert "the sum is wrong" in "".join(log.read_text() for log in bench.out.glob("logs/*.log"))
     assert not (cache_directory("jobs") / content_key(str(bench.out))).exists()
 
@@ -177,7 +180,8 @@ def test_ctrl_c_ends_a_step_and_leaves_the_allocation(bench, cluster):
 def test_resume_picks_up_a_job_that_is_still_running(bench, cluster, as_a_step):
     if as_a_step:
         allocate(bench, cluster)
-    with bench.held(bench.bisect(on_one_node(bench))) as process:
+    # On one node, since a failure on another would be run again at home.
+    with bench.held(bench.bisect(bench.configured('constraint = "west"'))) as process:
         process.kill()
     # Another run must not take the checkout that the job is in.
     assert stackbisect(*bench.matrix("--run=true"), out=bench.directory / "other").code == 0
