@@ -95,7 +95,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
     is_own = bool(args.script or args.run)
     fleet = run_spec.fleet_from(args, terminal)
     assert fleet
-    nodes, absent = _chosen(args.names, fleet, args.min_nodes)
+    nodes, absent = _chosen(args.names, fleet, args.min_nodes, args.ssh)
     request = Request(
         cluster,
         nodes,
@@ -136,30 +136,34 @@ def _probes(args: argparse.Namespace) -> list[Probe]:
     return probes
 
 
-def _chosen(patterns: Sequence[str], fleet: Fleet, least: int) -> tuple[Names, frozenset[str]]:
+def _chosen(
+    patterns: Sequence[str], fleet: Fleet, least: int, hosts: str | None
+) -> tuple[Names, frozenset[str]]:
     """Returns the nodes that the patterns name, or else all, and those of them that the cluster
-    does not offer. A range may well hold a drained node, so that is no error."""
+    does not offer. A range may well hold a drained node, so that is no error. The `hosts` of
+    `--ssh` are the cluster, whether they can be reached or not."""
     try:
         offered = list(fleet.node_names())
     except UsageError:  # One may be allowed to run on nodes, and not to list them.
         if not patterns or any(map(_is_glob, patterns)):
             raise
         offered = [name for it in patterns for name in _listed(it, set())]
-    known, nodes = set(offered), dict.fromkeys(() if patterns else offered)
+    every = _listed(hosts, set()) if hosts else offered
+    known, nodes = set(every), dict.fromkeys(() if patterns else every)
     for pattern in patterns:
         if _is_glob(pattern):
-            names = [it for it in offered if fnmatchcase(it, pattern)]
+            names = [it for it in every if fnmatchcase(it, pattern)]
         else:
             names = _listed(pattern, known)
         if known.isdisjoint(names):
             raise UsageError(f"The cluster offers no node {pattern!r}.", suggest(pattern, offered))
         nodes |= dict.fromkeys(names)
-    if (number := len(known.intersection(nodes))) < max(least, 2):
+    if (number := len(nodes.keys() & offered)) < max(least, 2):
         raise UsageError(
             f"That is {count(number, 'node')}, and the search needs {max(least, 2)}.",
             "Name more. `stackbisect probe` checks a node by itself.",
         )
-    return tuple(nodes), frozenset(nodes) - known
+    return tuple(nodes), frozenset(nodes.keys() - offered)
 
 
 def _is_glob(pattern: str) -> bool:
@@ -208,7 +212,7 @@ def conclude(found: FleetResult, directory: Path, terminal: Terminal) -> ExitCod
 
 
 def _needs_more_nodes(found: FleetResult) -> bool:
-    symptoms = (it.symptom for it in found.conclusion.widespread)
+    symptoms = (it.symptom for it in found.conclusion.widespread if not it.side)
     own = (Script.name, ShellCommand.name)
     return any(it.size <= 2 and it.check in own and not it.slow for it in symptoms)
 

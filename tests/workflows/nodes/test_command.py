@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.commands import STACKBISECT
 from tests.support.in_process import stackbisect
+from tests.support.nvidia import A100, write_nvidia_smi
 from tests.support.sshd import Host
 from tests.support.waiting import wait_until
 
@@ -59,6 +60,21 @@ def test_a_host_that_is_not_offered_is_not_called_healthy(nodes):
     assert states == {"gpu1": "healthy", "gpu2": "healthy", "gpu4": "healthy", "gpu5": "unknown"}
     assert (ran.code, ran.result["outcome"], len(ran.result["pairs"])) == (4, "incomplete", 3)
     assert ran.events("group-ran")[-1]["nodes"] == ["gpu1", "gpu2", "gpu4"]
+
+
+def test_a_host_that_cannot_be_reached_keeps_the_fleet_from_passing(fleet, tmp_path):
+    flags = ["--ssh=gpu[1-2],ssh://gpu3:2", "--run=true"]
+    ran = stackbisect("nodes", *flags, out=tmp_path / "out", env=fleet.variables)
+    assert (ran.code, ran.result["nodes"][2]["state"]) == (4, "unknown")
+    assert "gpu3:2: it cannot be reached" in ran.text
+
+
+def test_two_names_of_one_machine_are_refused(ssh_fleet, tmp_path):
+    fleet = ssh_fleet(Host("gpu1"))
+    write_nvidia_smi(fleet.files("gpu1") / "opt/bin", [A100])
+    flags = ["--ssh=gpu1,ssh://gpu1:2222", "--run=true"]
+    ran = stackbisect("nodes", *flags, out=tmp_path / "out", env=fleet.variables)
+    assert (ran.code, "are one machine" in ran.text) == (2, True)
 
 
 @pytest.mark.parametrize(

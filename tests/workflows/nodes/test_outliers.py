@@ -46,6 +46,12 @@ def test_what_most_results_have_makes_none_an_outlier(saved, tmp_path):
     assert "Most of the fleet fails torch/allreduce-sum" in ran.text
 
 
+def test_one_faster_result_does_not_make_the_rest_slow(saved, tmp_path):
+    files = [*(saved(f"ok{it}") for it in range(4)), saved("fast", 140), saved("slow", 50)]
+    result = stackbisect("compare", *files, out=tmp_path / "out").result
+    assert ([it["node"] for it in result["suspects"]], result["widespread"]) == (["slow"], [])
+
+
 def test_a_result_that_is_named_twice_is_refused(saved):
     ran = stackbisect("compare", saved("a"), saved("b"), saved("a"))
     assert (ran.code, "named twice" in ran.text) == (2, True)

@@ -58,6 +58,15 @@ def test_each_outcome_has_its_exit_code(tmp_path, faults, options, outcome, code
     assert bool(int(totals["failures"]) + int(totals["errors"])) is bool(code)
 
 
+def test_a_rack_that_is_far_from_the_rest_is_told_and_not_excluded(tmp_path):
+    far = [shaped(one, other) for one in ("n0", "n1", "n2", "n3") for other in ("n4", "n5")]
+    _, result = reported(tmp_path, Fleet(6, tuple(far)))
+    (common,) = result["widespread"]
+    assert (result["outcome"], result["exclude"]["nodes"]) == ("failed", [])
+    assert common["side"] == ["n4", "n5"]
+    assert common["summary"].startswith("n[4-5] pass with each other")
+
+
 def test_a_node_and_a_link_are_named_with_what_keeps_a_job_off_them(tmp_path, open_report):
     _, result = reported(tmp_path, Fleet(8, (wrong("n3"), shaped("n4", "n6"))))
     node, link = result["culprits"]

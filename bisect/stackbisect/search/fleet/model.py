@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 
 Names = tuple[str, ...]
 
@@ -28,6 +29,16 @@ class Launch:
     readings: Mapping[str, Reading]
     kinds: Mapping[str, str] = field(default_factory=dict)
     lost: bool = False
+
+    @cached_property
+    def members(self) -> Names:
+        """The nodes, whichever of them had the first rank."""
+        return tuple(sorted(self.nodes))
+
+    @cached_property
+    def like(self) -> tuple[str, ...]:
+        """What is equal for two launches whose costs can be compared."""
+        return tuple(sorted([self.kinds.get(node, "") for node in self.nodes]))
 
 
 RunRound = Callable[[int, Sequence[Names]], Sequence[Launch]]
@@ -93,10 +104,11 @@ class Finding:
 @dataclass(frozen=True)
 class Widespread:
     """A symptom that is no single node's. With `passes_on`, it comes with the job's size: groups
-    of that many nodes pass."""
+    of that many nodes pass. The nodes of a `side` have it with others, and pass with each other."""
 
     symptom: Symptom
     passes_on: int | None = None
+    side: Names = ()
 
 
 class Gap(StrEnum):

@@ -5,9 +5,8 @@ try pairs that are new.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
-from stackbisect.search.fleet.baseline import like
 from stackbisect.search.fleet.model import (
     Conclusion,
     Finding,
@@ -34,7 +33,7 @@ def alone_and_in_pairs(nodes: Names, options: Options, history: History) -> Conc
     exploring = len(nodes) if tries_all else options.pair_rounds or PAIR_ROUNDS
     alone = options.repeats * (options.least_nodes == 1)
     while True:
-        evidence = Evidence(history.launches, options)
+        evidence = Evidence(nodes, history.launches, options)
         # In a smaller fleet, a suspect's peers may take up a whole round.
         pairs = Counter(it.round for it in history.launches if it.nodes[1:])
         explored = sum(4 * number >= len(nodes) for number in pairs.values())
@@ -45,8 +44,8 @@ def alone_and_in_pairs(nodes: Names, options: Options, history: History) -> Conc
         history.run(groups)
 
 
-def _given_up(launches: Sequence[Launch]) -> dict[str, Gap]:
-    """Returns the nodes whose last launches were all lost, or ran no check where others' did."""
+def _unanswered(launches: Sequence[Launch]) -> dict[str, list[Launch]]:
+    """Returns each node's last launches that were all lost, or ran no check where others' did."""
     sizes = {len(it.nodes) for it in launches if it.readings}
     empty: dict[str, list[Launch]] = defaultdict(list)
     for launch in launches:
@@ -55,11 +54,11 @@ def _given_up(launches: Sequence[Launch]) -> dict[str, Gap]:
                 empty.pop(node, None)
             elif launch.lost or len(launch.nodes) in sizes:
                 empty[node].append(launch)
-    return {
-        node: Gap.LOST if its[-1].lost else Gap.NOT_RUN
-        for node, its in empty.items()
-        if len(its) >= _MOST_LOST[len(its[-1].nodes)]
-    }
+    return dict(empty)
+
+
+def _is_given_up(unanswered: Sequence[Launch]) -> bool:
+    return len(unanswered) >= _MOST_LOST[len(unanswered[-1].nodes)]
 
 
 class _Round:
@@ -68,16 +67,18 @@ class _Round:
     def __init__(self, nodes: Names, options: Options, history: History, evidence: Evidence):
         self._options, self._evidence, self._kinds = options, evidence, history.kinds
         self._number = history.rounds
-        gone = _given_up(history.launches)
-        self._suspects = [it for it in evidence.suspects if gone.keys().isdisjoint(it.nodes)]
+        self._unanswered = _unanswered(history.launches)
+        gone = {node for node, its in self._unanswered.items() if _is_given_up(its)}
+        self._suspects = [it for it in evidence.suspects if gone.isdisjoint(it.nodes)]
         suspected = {it.nodes[0] for it in self._suspects if not it.nodes[1:]}
         self._doubted = {node for it in self._suspects for node in it.nodes}
         self._links = {it.nodes for it in self._suspects}
         self._sound = [it for it in nodes if it not in gone and it not in suspected]
         self._free = dict.fromkeys(it for it in nodes if it not in gone)
-        self._tried = Counter(tuple(sorted(it.nodes)) for it in history.launches)
-        self._answered = Counter(tuple(sorted(it.nodes)) for it in history.launches if not it.lost)
+        self._tried = Counter(it.members for it in history.launches)
+        self._answered = Counter(it.members for it in history.launches if not it.lost)
         self._paired = Counter(node for it in history.launches if it.nodes[1:] for node in it.nodes)
+        self._led = Counter(it.nodes[0] for it in history.launches if it.nodes[1:])
         self._works_alone = any(it.readings for it in history.launches if not it.nodes[1:])
         self._groups: list[Names] = []
 
@@ -95,16 +96,27 @@ class _Round:
         else:
             unpaired = [it for it in self._sound if not self._evidence.launches_of(it, 2)]
             self._explore([it for it in unpaired if self._paired[it] < _MOST_LOST[2]], anyone=True)
+        for node in self._sound:  # It may have gone down since it passed.
+            if node in self._unanswered and self._unanswered[node][-1].lost:
+                self._pair_up(node)
         self._add_peers(repeated, size=2)
         return self._groups
 
-    def _take(self, group: Names) -> bool:
-        if not all(node in self._free for node in group):
+    def _take(self, group: Names, first: str | None = None) -> bool:
+        """Adds a launch if its nodes are free. Some faults show in one place of a pair only, so
+        the first rank goes to the node that has had it least, unless it is for `first`."""
+        if group[0] not in self._free or group[-1] not in self._free:
             return False
+        if (first or min(group, key=self._lead)) != group[0]:
+            group = group[::-1]
         for node in group:
             del self._free[node]
         self._groups.append(group)
         return True
+
+    def _lead(self, node: str) -> int:
+        """Returns how much more often the node has been first in a pair than second."""
+        return 2 * self._led[node] - self._paired[node]
 
     def _is_due_alone(self, node: str) -> bool:
         if self._options.least_nodes > 1:
@@ -115,15 +127,19 @@ class _Round:
 
     def _repeat(self, suspect: Suspect) -> bool:
         """Adds the launches that the suspect needs next, and returns whether there was room."""
+        if suspect.needs_peers:
+            return True
         if suspect.size == 1:
             return self._take(suspect.nodes)
-        if not suspect.nodes[1:]:
-            return self._pair_up(suspect.nodes[0])
+        leads = {it: self._evidence.led_when_bad(it, suspect) for it in suspect.nodes}
+        one, other = suspect.nodes[0], suspect.meets or suspect.nodes[-1]
+        if one == other:
+            return self._pair_up(one, leads[one])
         if suspect.needs_ends:
             ends = sorted(suspect.nodes, key=lambda it: len(self._evidence.launches_of(it, 2)))
-            if sum(self._pair_up(end) for end in ends):
+            if sum(self._pair_up(end, leads[end]) for end in ends):
                 return True
-        return self._take(suspect.nodes)
+        return self._take((one, other), one if leads[one] else other)
 
     def _retry_lost_pairs(self) -> None:
         """Adds each pair that was lost though its nodes run with others: its link may be down."""
@@ -132,7 +148,7 @@ class _Round:
             if is_due and self._evidence.proven.issuperset(link):
                 self._take(link)
 
-    def _pair_up(self, node: str) -> bool:
+    def _pair_up(self, node: str, leads: bool | None = None) -> bool:
         """Pairs a node with the least doubted of its like that it has met least often."""
         if node not in self._free:
             return False
@@ -144,12 +160,15 @@ class _Round:
         if not partners:
             return False
 
-        def unfitness(other: str) -> tuple[bool, int, bool, bool]:
+        def unfitness(other: str) -> tuple[int, bool, int, bool, bool]:
+            silent = len(self._unanswered.get(other, ()))
             unlike = self._kinds.get(other) != self._kinds.get(node)
             unproven = other not in self._evidence.proven
-            return unlike, self._tried[_link(node, other)], other in self._doubted, unproven
+            return silent, unlike, self._tried[_link(node, other)], other in self._doubted, unproven
 
-        return self._take(_link(node, min(partners, key=unfitness)))
+        partner = min(partners, key=unfitness)
+        first = None if leads is None else node if leads else partner
+        return self._take(_link(node, partner), first)
 
     def _explore(self, nodes: Sequence[str], anyone: bool = False) -> None:
         """Pairs the nodes in ways that are new, with their like first.
@@ -171,9 +190,16 @@ class _Round:
                 self._pair_up(node)
 
     def _match(self, nodes: Sequence[str]) -> None:
-        for link in _pairings(nodes, self._number):
-            if not self._answered[link] and self._tried[link] < _MOST_LOST[1]:
-                self._take(link)
+        """Adds new pairs of the nodes. A large fleet has the choice, and first takes those in
+        which neither node has to keep the only place that it has had."""
+        only_first = {it for it in nodes if 0 < self._led[it] == self._paired[it]}
+        only_second = {it for it in nodes if 0 == self._led[it] < self._paired[it]}
+        for is_choosy in (True, False) if len(nodes) > ALL_PAIRS_UP_TO else (False,):
+            for link in _pairings(nodes, self._number, self._free):
+                if is_choosy and (only_first.issuperset(link) or only_second.issuperset(link)):
+                    continue
+                if not self._answered[link] and self._tried[link] < _MOST_LOST[1]:
+                    self._take(link)
 
     def _add_peers(self, repeated: Sequence[Suspect], size: int) -> None:
         """Adds launches without the suspects: as many as there is room for where they have few
@@ -204,7 +230,7 @@ class _Round:
         """Gives the round to the only pair of peers, if a suspect has had more runs than it."""
         link = tuple(sorted(self._sound))
         is_owed = all(it.finding.repeats.runs > it.finding.peers.runs for it in repeated)
-        if link[1:] and link not in self._links and link not in self._groups and is_owed:
+        if link[1:] and link not in self._links and is_owed:
             self._groups = [it for it in self._groups if {*link}.isdisjoint(it)] + [link]
 
 
@@ -216,8 +242,8 @@ def _link(one: str, other: str) -> Names:
     return (one, other) if one < other else (other, one)
 
 
-def _pairings(nodes: Sequence[str], start: int) -> Iterator[Names]:
-    """Yields the pairs of successive rounds of a round-robin tournament, from round `start`."""
+def _pairings(nodes: Sequence[str], start: int, free: Container[str]) -> Iterator[Names]:
+    """Yields the free pairs of successive rounds of a round-robin, from round `start`."""
     seats: list[str | None] = [*nodes, *[None] * (len(nodes) % 2)]
     turning = len(seats) - 1
     for step in range(min(turning, _PARTNERS_CONSIDERED)):
@@ -225,17 +251,17 @@ def _pairings(nodes: Sequence[str], start: int) -> Iterator[Names]:
         turn = (start * max(turning // 5, 1) + step) % turning
         order = [seats[-1], *seats[turn:turning], *seats[:turn]]
         for one, other in zip(order[: len(seats) // 2], order[::-1], strict=False):
-            if one is not None and other is not None:
+            if one in free and other in free and one and other:
                 yield _link(one, other)
 
 
 def _conclude(nodes: Names, history: History, evidence: Evidence) -> Conclusion:
     common = evidence.on_most(it.finding for it in evidence.suspects)
-    widespread = [*evidence.widespread, *common]
+    widespread = (*evidence.widespread, *map(Widespread, common))
     culprits: list[Finding] = []
     unconfirmed: list[Finding] = []
     for suspect in evidence.suspects:
-        if suspect.finding.symptom not in widespread:
+        if suspect.finding.symptom not in common:
             is_sure = suspect.standing is Standing.CONFIRMED
             (culprits if is_sure else unconfirmed).append(suspect.finding)
     named = {it.nodes[0] for it in culprits if not it.nodes[1:]}
@@ -245,7 +271,7 @@ def _conclude(nodes: Names, history: History, evidence: Evidence) -> Conclusion:
     return Conclusion(
         tuple(culprits),
         tuple(unconfirmed),
-        tuple(map(Widespread, widespread)),
+        widespread,
         gaps,
         () if widespread else tuple(it for it in nodes if it not in others),
         history.rounds,
@@ -257,20 +283,22 @@ def gaps_of(
     nodes: Sequence[str], every: Sequence[Launch], evidence: Evidence, in_pairs: bool = True
 ) -> dict[str, Gap]:
     """Returns why each node that was not wholly tried was not."""
-    gone = _given_up(every)
+    unanswered = _unanswered(every)
     usual: dict[object, set[str]] = defaultdict(set)
     for launch in every:
-        usual[like(launch)].update(launch.readings)
+        usual[launch.like].update(launch.readings)
     pairs = [it for it in every if it.nodes[1:]]
     pairs_apply = in_pairs and (not pairs or any(it.readings or it.lost for it in pairs))
 
     def gap_of(node: str) -> Gap | None:
         alone, paired = (evidence.launches_of(node, size) for size in (1, 2))
-        if node in gone or not (alone or paired):
-            return gone.get(node, Gap.NOT_RUN)
+        if (last := unanswered.get(node)) and (last[-1].lost or _is_given_up(last)):
+            return Gap.LOST if last[-1].lost else Gap.NOT_RUN
+        if not (alone or paired):
+            return Gap.NOT_RUN
         for launches in filter(None, (alone, paired)):
             ran = {check for it in launches for check in it.readings}
-            if any(usual[like(it)] - ran for it in launches):
+            if any(usual[it.like] - ran for it in launches):
                 return Gap.NOT_RUN
         if pairs_apply and not paired:
             return Gap.UNPAIRED

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from stackbisect.search.fisher import chance_of_so_many
-from stackbisect.search.fleet.baseline import slowness
+from stackbisect.search.fleet.baseline import Slowness, slowness
 from stackbisect.search.fleet.model import (
     Finding,
     Gap,
@@ -26,7 +26,7 @@ from stackbisect.search.fleet.model import (
 _MOST_GROUPS = 8  # Of one size.
 _MOST_CULPRITS = 8
 _MOST_REPEATS = 12
-_TRIES = 3  # Of a launch that is lost.
+_TRIES = 3  # Of a lost launch, of a halving by speed, and of the named nodes together.
 
 
 class _NoAnswerError(Exception):
@@ -56,10 +56,12 @@ class ScaleSearch:
         try:
             while len(self.nodes) >= self._least and len(self.culprits) < _MOST_CULPRITS:
                 if not (found := self._next_culprit()):
-                    return
+                    break
                 self.culprits.append(found)
                 self.nodes = tuple(it for it in self.nodes if it != found.nodes[0])
-            self.gap = Gap.NOT_RUN
+            else:
+                self.gap = Gap.NOT_RUN
+            self._clear_a_side()
         except _NoAnswerError as error:
             self.gap = error.gap
             self.widespread += [Widespread(self._failure)] if self._failure else []
@@ -68,14 +70,10 @@ class ScaleSearch:
     def _least(self) -> int:
         return max(self.options.least_nodes, 2)
 
-    def _next_culprit(self) -> Finding | None:
+    def _next_culprit(self, tries: int = _TRIES) -> Finding | None:
         self._by_speed, self._failure = False, None
         whole = self._failure = self._try([self.nodes])[self.nodes]
-        if whole:
-            contrast = self._contrast(whole)
-        else:
-            contrast = self._slower_half() if self.options.least_nodes > 2 else None
-        if not contrast:
+        if not (contrast := self._contrast(whole) if whole else self._slower_group()):
             return None
         bad, good = self._narrow(*contrast)
         symptom = self._symptom_of(bad)
@@ -86,9 +84,26 @@ class ScaleSearch:
         if found.chance <= 1 - self.options.confidence:
             return found
         # Where a symptom comes and goes, the halving may have ended anywhere.
-        if failure := whole or (None if symptom.slow else symptom):
-            self.widespread.append(Widespread(failure))
+        if symptom.slow and tries > 1:  # One noisy timing is enough to mislead it.
+            return self._next_culprit(tries - 1)
+        self.widespread.append(Widespread(whole or symptom))
         return None
+
+    def _clear_a_side(self) -> None:
+        """Takes back the nodes that were named if they pass together, as those of one rack do,
+        while a group of that size with only one of them is bad."""
+        side = tuple(it.nodes[0] for it in self.culprits if not it.nodes[1:])
+        if len(side) < self._least or len(self.nodes) < len(side):
+            return
+        symptom = self.culprits[0].symptom
+        self._by_speed, self._failure = symptom.slow, None
+        mixed = (side[0], *self.nodes[: len(side) - 1])
+        tries = [[self._launch([it])[0] for it in (side, mixed)] for _ in range(_TRIES)]
+        symptoms = self._symptoms()
+        shown = [symptoms[its][0] for own, its in tries if symptoms[its] and not symptoms[own]]
+        if 2 * len(shown) > _TRIES:
+            self.culprits, self.gap = [], None
+            self.widespread.append(Widespread(shown[0], side=side))
 
     def _contrast(self, whole: Symptom) -> tuple[Names, Names] | None:
         """Returns a group that fails and one of its size that passes, or notes that there are none.
@@ -108,18 +123,31 @@ class ScaleSearch:
         self.widespread.append(Widespread(symptom, passes if is_steady else None))
         return None
 
-    def _slower_half(self) -> tuple[Names, Names] | None:
-        """Returns a group that is slow beside another. The whole fleet has no peer to be so."""
+    def _slower_group(self) -> tuple[Names, Names] | None:
+        """Returns a group that is slow beside another. The whole fleet has no peer to be so.
+
+        Each half may hold a slow node, so smaller groups follow where no pairs were timed.
+        """
         latest = self.history.launches[-1].readings.values()
         if not any(it.cost is not None for it in latest):
             return None
-        size = max(len(self.nodes) // 2, self._least)
-        if size == len(self.nodes):
+        self._by_speed, number, least = True, len(self.nodes), max(self._least, 3)
+        had_pairs = self.options.least_nodes <= 2
+        parts = (2,) if had_pairs else (2, _MOST_GROUPS)
+        for size in dict.fromkeys(max(number // it, least) for it in parts if least < number):
+            bad, good = self._sort_out(self.nodes, size)
+            if bad and good:
+                return bad, self._like(bad) or good
+        timed = {node for launch, _ in self._slowness() for node in launch.nodes}
+        if not had_pairs and not timed.issuperset(self.nodes):
             self.gap = Gap.NO_PEER
-            return None
-        self._by_speed = True
-        bad, good = self._sort_out(self.nodes, size)
-        return (bad, good) if bad and good else None
+        return None
+
+    def _like(self, slow: Names) -> Names | None:
+        """Returns a group of the same hardware that is not slow."""
+        latest = {it.nodes: (it.like, symptoms) for it, symptoms in self._symptoms().items()}
+        usable = (it for it in latest if set(self.nodes).issuperset(it))
+        return next((it for it in usable if latest[it] == (latest[slow][0], [])), None)
 
     def _sort_out(
         self, nodes: Names, size: int, always: Names = ()
@@ -142,7 +170,9 @@ class ScaleSearch:
             tried += batch
             seen = self._judge(tried)  # A later group may show that an earlier one was slow.
             bad = next((it for it in tried if seen[it]), None)
-            good = next((it for it in tried if not seen[it]), None)
+            # A group of hardware that has no like is not known to be fast.
+            timed = {it.nodes for it, _ in self._slowness()} if self._by_speed else tried
+            good = next((it for it in tried if not seen[it] and it in timed), None)
         return bad, good
 
     def _narrow(self, bad: Names, good: Names) -> tuple[Names, Names]:
@@ -159,6 +189,9 @@ class ScaleSearch:
         that lacks that partner. It returns None if this one fails in any company."""
         others = [it for it in bad if it != node]
         others = [it for it in self.nodes if it not in {*bad}] + others
+        if self._by_speed:  # Only groups of like hardware can be compared.
+            kinds = self.history.kinds
+            others = [it for it in others if kinds.get(it) in {kinds.get(each) for each in bad}]
         if len(others) < len(bad):
             return None
         _, good = self._sort_out(tuple(others), len(bad) - 1, always=(node,))
@@ -187,8 +220,7 @@ class ScaleSearch:
             )
             doubt = 1 - self.options.confidence
             if chance <= doubt or at_best > doubt or not left:
-                slow = slowness(self.history.launches, self.options.tolerance)
-                last = slow.get((own[-1], symptom.check)) if symptom.slow else None
+                last = self._slowness().get((own[-1], symptom.check)) if symptom.slow else None
                 return Finding(nodes, symptom, repeats, peers, chance, last.times if last else None)
 
     def _try(self, groups: Sequence[Names]) -> dict[Names, Symptom | None]:
@@ -208,12 +240,17 @@ class ScaleSearch:
     def _symptom_of(self, group: Names) -> Symptom:
         launches = {it: seen for it, seen in self._symptoms().items() if it.nodes == group}
         found = [symptom for seen in launches.values() for symptom in seen]
-        return found[-1] if found else Symptom(next(iter([*launches][-1].readings)), len(group))
+        check = next(iter([*launches][-1].readings))
+        return found[-1] if found else Symptom(check, len(group), self._by_speed)
+
+    def _slowness(self) -> dict[tuple[Launch, str], Slowness]:
+        larger = (it for it in self.history.launches if len(it.nodes) > 2)
+        return slowness(larger, self.options.tolerance)
 
     def _symptoms(self) -> dict[Launch, list[Symptom]]:
         """Returns each launch's symptoms, with failures before slowness."""
         launches = [it for it in self.history.launches if it.readings and it.nodes[1:]]
-        slow = slowness(launches, self.options.tolerance) if self._by_speed else {}
+        slow = self._slowness() if self._by_speed else {}
         return {
             launch: [
                 Symptom(check, len(launch.nodes), not reading.failed)

@@ -121,6 +121,8 @@ class FleetResult:
             ]
             return f"At fault among {nodes}: {some_of(named)}"
         if self.outcome is Outcome.FAILED:
+            if found.widespread[0].side:
+                return "Some nodes do well with each other and badly with the rest"
             if found.widespread[0].passes_on is None:
                 return "Something is wrong, and no single node is at fault"
             return "The job fails for its size, whichever nodes it has"
@@ -222,7 +224,9 @@ class FleetResult:
 
     @property
     def advice(self) -> list[tuple[str, str]]:
-        others = [it for it in self.plan.nodes if it not in self.excluded]
+        untried = (Gap.ABSENT, Gap.LOST, Gap.NOT_RUN)
+        out = {*self.excluded, *(it for it, gap in self.conclusion.gaps.items() if gap in untried)}
+        others = [it for it in self.plan.nodes if it not in out]
         return advice(self.excluded, self.plan.cluster, others)
 
     @cached_property
@@ -334,6 +338,14 @@ class FleetResult:
                 f"Each group of {symptom.size} nodes that was tried {does}, and each of "
                 f"{each.passes_on} passes"
             )
+        elif each.side:
+            times = self._slow.get((self._numbers[id(seen)], symptom.check))
+            return (
+                f"{compressed(each.side)} pass with each other, but a group that joins them to "
+                f"others {_does(symptom, observation, times)}: {observation.summary.rstrip('.')}. "
+                "They may be in another rack, or behind a bad switch. To find single nodes, search "
+                f"each rack by itself{', or raise --tolerance' * symptom.slow}."
+            )
         elif symptom.size > 2:
             opening = f"A group of {symptom.size} nodes {does}, and no node was shown to be why"
         elif len(self.plan.nodes) == symptom.size == 2:
@@ -345,13 +357,15 @@ class FleetResult:
 
     def _why_untested(self, node: str, gap: Gap) -> str:
         own = [it for it in reversed(self.launches) if node in it.nodes]
+        if gap is Gap.ABSENT and self.plan.cluster == "ssh":
+            return "it cannot be reached, or is not among the hosts of --ssh"
         if gap is Gap.ABSENT:
             return "the cluster does not offer it, as when a node is down, drained or cordoned"
         if gap is Gap.LOST:
             return next((it.lost for it in own if it.lost), "its launches were lost")
         if gap is Gap.NOT_RUN:
             missed = (
-                f"{name} did not run: {seen.summary}"
+                seen.summary if name in _SUBJECTS else f"{name} did not run: {seen.summary}"
                 for it in own
                 for name, seen in it.checks.items()
                 if seen.verdict is Verdict.NOT_RUN
@@ -454,7 +468,7 @@ def _document(found: FleetResult) -> Document:
         "suspects": list(map(_finding, found.suspects)),
         "widespread": [
             {"probe": each.symptom.check, "size": each.symptom.size, "passes_on": each.passes_on}
-            | {"summary": sentence, "log": seen.log}
+            | {"side": each.side, "summary": sentence, "log": seen.log}
             for each, (sentence, seen, _) in zip(
                 found.conclusion.widespread, found.widespread, strict=True
             )

@@ -31,7 +31,7 @@ from stackbisect.search.quantities import Better
 from stackbisect.storage.cache.files import remove_tree
 from stackbisect.suite.proof import tally
 from stackbisect.suite.settings import Settings
-from stackbisect.system.host import Host, detect_host
+from stackbisect.system.host import Host, Node, detect_host
 from stackbisect.system.parallel import in_parallel
 from stackbisect.system.process import EarlierLines
 from stackbisect.workflows.bisect.trials import Patterns
@@ -114,6 +114,7 @@ class _Launcher:
         self._kinds: dict[str, str] = {}
         self._described: set[str] = set()
         self._refusals: list[UsageError] = []
+        self._gpu_owners: dict[str, str] = {}
         for earlier in run.earlier(NodeDescribed):
             self._note(earlier.node, earlier.stack)
 
@@ -181,6 +182,7 @@ class _Launcher:
             if isinstance(error, UsageError):
                 self._refusals.append(error)
         else:
+            self._refuse_aliases(seen)
             ran = replace(ran, kinds={it.name: hardware_of(it.host) for it in seen})
             if lost := [it.summary for it in checks.values() if it.verdict is Verdict.INFRA]:
                 ran = replace(ran, lost=lost[0])
@@ -191,6 +193,16 @@ class _Launcher:
             remove_tree(target.scratch)
         self._run.journal.append(ran)
         return ran
+
+    def _refuse_aliases(self, nodes: Sequence[Node]) -> None:
+        """Raises if two hosts have the same GPU. They would slow each other, and be named."""
+        for node in nodes if self._request.cluster == "ssh" else ():
+            for gpu in node.host.gpus:
+                if (owner := self._gpu_owners.setdefault(gpu.uuid, node.name)) != node.name:
+                    raise UsageError(
+                        f"{owner} and {node.name} are one machine: both have the GPU {gpu.uuid}.",
+                        "Name each host once.",
+                    )
 
     def _observe(self, nodes: Names, target: Target) -> dict[str, Observation]:
         probes, seen = self._request.probes, dict[str, Observation]()
