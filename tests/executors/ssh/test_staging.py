@@ -194,6 +194,17 @@ def test_hosts_with_one_home_get_one_copy_even_from_two_runs(
         assert run(machine, staged, task, f"ls -A {task.reads[0]}") == "library"
 
 
+def test_a_new_directory_gets_all_of_its_trees_through_one_shell(machines, task, monkeypatch):
+    (task.reads[0] / "library").write_text("built ")
+    (task.cwd / "source").write_text("written")
+    scripts = []
+    monkeypatch.setattr(store, "ask", lambda *it: scripts.append(it[2]) or ask(*it))
+    staged = stage(machines["bare"], shipment_of(task, None), "key")
+    assert len(scripts) == 3  # To make the directory, to fill it, and for the task's own files.
+    both = f"cat {task.reads[0]}/library source"
+    assert run(machines["bare"], staged, task, both) == "built written"
+
+
 def test_an_interrupted_copy_is_never_used(fleet, machines, task, monkeypatch):
     for name in "ab":
         (task.reads[0] / name).write_bytes(bytes(5 << 20))

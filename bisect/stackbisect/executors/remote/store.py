@@ -29,6 +29,7 @@ from stackbisect.executors.remote.cluster import OWN_DIRECTORY, Machine, NodeLos
 from stackbisect.executors.remote.packing import END, Packer, small_file
 from stackbisect.executors.remote.transfer import RECEIVE, NodeFullError, ask, framed
 from stackbisect.executors.remote.trees import Tree
+from stackbisect.model.wording import some_of
 from stackbisect.storage.cache.files import content_key
 from stackbisect.system.process import raise_if_cancelled
 
@@ -143,13 +144,17 @@ class Parcel:
 
 @dataclass(frozen=True)
 class NodeStore:
-    """Our directory `top` on a node, as one launch uses it. `work` is the launch's, inside it."""
+    """Our directory `top` on a node, as one launch uses it. `work` is the launch's, inside it.
+
+    It `is_new` if this launch has made it, as each does in a pod.
+    """
 
     machine: Machine
     top: str
     identity: str
     work: str
     processor: str
+    is_new: bool
 
     @classmethod
     def open(
@@ -157,10 +162,10 @@ class NodeStore:
     ) -> tuple[Self, dict[Path, int]]:
         """Makes the directories and deletes what has expired. Also returns the inode number of
         each of the `paths` that the node has."""
-        work = f"work/{content_key(name, machine.name)[:12]}"
+        work, token = f"work/{content_key(name, machine.name)[:12]}", os.urandom(8).hex()
         script = _OPEN.format(
             top=shlex.quote(machine.directory) if machine.directory else _DEFAULT,
-            token=os.urandom(8).hex(),
+            token=token,
             days=_DAYS_KEPT,
             paths=shlex.join(map(str, paths)),
         )
@@ -173,7 +178,7 @@ class NodeStore:
                 [machine.name],
             )
         present = {path: int(it) for path, it in zip(paths, found, strict=False) if it.isdigit()}
-        return cls(machine, top, identity, work, processor), present
+        return cls(machine, top, identity, work, processor, identity == token), present
 
     @property
     def runs_our_binaries(self) -> bool:
@@ -220,12 +225,22 @@ class NodeStore:
         with _turn(self.identity, "checking"):
             unchecked = [it.key for it in parcels if (self.identity, it.key) not in _checked]
             script = _RESERVE.format(keys=keys, unchecked=" ".join(unchecked))
-            missing = self.ask("listing its copies", script).split() if keys else []
+            missing = []
+            if self.is_new and keys and len(unchecked) == len(parcels):
+                self._fill(parcels, script)
+            elif keys:
+                missing = self.ask("listing its copies", script).split()
             _checked.update((self.identity, it.key) for it in parcels)
         for parcel in parcels:
             if parcel.key.encode() in missing:
                 with _turn(self.identity, parcel.key):
                     self._with_room(partial(self._copy, parcel))
+
+    def _fill(self, parcels: Sequence[Parcel], first: str) -> None:
+        """Runs a script and copies all in one shell. A new directory need not be asked first."""
+        script = first + "".join(f"({_copy_script(it, '')}) || exit\n" for it in parcels)
+        doing = f"copying {some_of([str(it.root) for it in parcels])}"
+        self.ask(doing, script, lambda: chain.from_iterable(_changes(it, {}) for it in parcels))
 
     def _with_room(self, step: Callable[[], Result]) -> Result:
         """Takes a step. If the disk is full, it deletes the unused trees and tries once more."""
@@ -243,24 +258,34 @@ class NodeStore:
             return
         with suppress(ValueError, TypeError):
             theirs = dict(json.loads(listed)) if re.fullmatch("[0-9a-f]+", base) else {}
-        gone = [name for name, it in theirs.items() if parcel.files.get(name) != it]
-        if not parcel.hard_links:  # Bytecode goes by its source's size and whole seconds.
-            gone += {str(Path(it).with_name("__pycache__")) for it in gone if it.endswith(".py")}
-        removals = os.fsencode("".join(f"./{name}\0" for name in gone) or "../none\0")
+        script = self.script(_copy_script(parcel, base if theirs else ""))
+        ask(self.machine, doing, script, _changes(parcel, theirs))
 
-        def archive() -> Iterator[bytes]:
-            packer = parcel.packer()
-            for name, signature in parcel.files.items():
-                if theirs.get(name) != signature:
-                    yield from packer.member(parcel.root / name, f"{parcel.key}/{name}")
-            # What was rewritten holds this tree's path, so it is of no use to the next.
-            changed = {name.partition("/")[2]: "" for name in packer.rewritten}
-            listed = json.dumps({**parcel.files, **changed})
-            yield small_file(f"{parcel.key}.list", listed.encode()) + END
 
-        names["linking"] = "true" if parcel.hard_links else "false"
-        script = _COPY.format(base=base if theirs else "", token=os.urandom(4).hex(), **names)
-        ask(self.machine, doing, self.script(script), chain(framed([removals]), framed(archive())))
+def _copy_script(parcel: Parcel, base: str) -> str:
+    """Returns a script that makes the tree of the `base`, if there is one, and of `_changes`."""
+    names = {"key": parcel.key, "family": parcel.family, "token": os.urandom(4).hex()}
+    return _COPY.format(base=base, linking="true" if parcel.hard_links else "false", **names)
+
+
+def _changes(parcel: Parcel, theirs: Mapping[str, str]) -> Iterator[bytes]:
+    """Returns the frames that turn a tree with the files `theirs` into the parcel's."""
+    gone = [name for name, it in theirs.items() if parcel.files.get(name) != it]
+    if not parcel.hard_links:  # Bytecode goes by its source's size and whole seconds.
+        gone += {str(Path(it).with_name("__pycache__")) for it in gone if it.endswith(".py")}
+    removals = os.fsencode("".join(f"./{name}\0" for name in gone) or "../none\0")
+
+    def archive() -> Iterator[bytes]:
+        packer = parcel.packer()
+        for name, signature in parcel.files.items():
+            if theirs.get(name) != signature:
+                yield from packer.member(parcel.root / name, f"{parcel.key}/{name}")
+        # What was rewritten holds this tree's path, so it is of no use to the next.
+        changed = {name.partition("/")[2]: "" for name in packer.rewritten}
+        listed = json.dumps({**parcel.files, **changed})
+        yield small_file(f"{parcel.key}.list", listed.encode()) + END
+
+    return chain(framed([removals]), framed(archive()))
 
 
 @contextmanager
