@@ -96,3 +96,10 @@ def test_bad_input_gets_its_remedy(nodes, flags, words):
 
 def test_a_cluster_must_be_named():
     assert "Add --ssh" in stackbisect("nodes").text
+
+
+@pytest.mark.e2e
+def test_each_node_of_a_pair_gets_to_lead_it(nodes):
+    check = '[ "$(hostname) $NODE_RANK $NNODES" != "gpu3 0 2" ]'
+    ran = nodes("gpu[1-3]", "--run", check, "--no-at-scale")
+    assert [it.get("node") for it in ran.result["culprits"]] == ["gpu3"]

@@ -45,7 +45,7 @@ class HeldNode:
 
 @dataclass(frozen=True)
 class Allocation:
-    """A job's nodes, by name. Where the cluster assigns no GPUs, each task `leases` its own."""
+    """A job's nodes, by rank. Where the cluster assigns no GPUs, each task `leases` its own."""
 
     request: JobRequest
     job: Job

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from stackbisect.executors.remote.description import DEFAULT_PYTHONS, describe
 from stackbisect.executors.remote.environment import Allocation, HeldNode, RemoteEnvironment
 from stackbisect.executors.remote.selection import Choice, NodeSelector
 from stackbisect.executors.remote.spool import TaskSpool
-from stackbisect.executors.remote.tasks import on_each
+from stackbisect.executors.remote.tasks import OutOfTurnError, on_each
 from stackbisect.executors.retries import retrying
 from stackbisect.failures.host_names import remember_hosts
 from stackbisect.journal.directory import RunDirectory
@@ -123,12 +123,17 @@ class RemoteExecutor:
         self, group: Group, target: Target, observe: Callable[[Target], Seen], run: RunDirectory
     ) -> tuple[Seen, tuple[Node, ...]]:
         def attempt() -> tuple[Seen, tuple[Node, ...]]:
+            with suppress(OutOfTurnError):
+                return in_order(group.names)
+            return in_order(())
+
+        def in_order(order: Sequence[str]) -> tuple[Seen, tuple[Node, ...]]:
             _empty(target.scratch)
             gpus = 0 if target.settings.device == "cpu" else self._gpus_for(group)
             seconds = LAST_RESORT_SECONDS + target.timeout
             request = self._request(run, group.size, gpus or 0, seconds, Choice(group.names))
             python = target.environment.contents.python
-            with self._held(replace(request, alone=group.alone), gpus != 0, python) as held:
+            with self._held(replace(request, alone=group.alone), gpus != 0, python, order) as held:
                 fewest = min(len(it.offered) for it in held.nodes)
                 if gpus is None:
                     held = replace(held, request=replace(held.request, gpus_each=fewest))
@@ -261,11 +266,16 @@ class RemoteExecutor:
 
     @contextmanager
     def _held(
-        self, request: JobRequest, with_gpus: bool, python: str = DEFAULT_PYTHONS[0]
+        self,
+        request: JobRequest,
+        with_gpus: bool,
+        python: str = DEFAULT_PYTHONS[0],
+        order: Sequence[str] = (),
     ) -> Iterator[Allocation]:
-        """Holds a job's nodes, and describes them."""
+        """Holds a job's nodes, and describes them. They get their ranks in `order`, or by name."""
+        places = {name: at for at, name in enumerate(order)}
         with self._cluster.job(request) as job:
-            machines = sorted(job.machines, key=lambda it: it.name)
+            machines = sorted(job.machines, key=lambda it: (places.get(it.name, 0), it.name))
             remember_hosts(it.name for it in machines)
             try:
                 described = on_each(lambda it: describe(it, with_gpus, python), machines)

@@ -30,6 +30,10 @@ _UNTESTABLE = 125
 _REMEDY = "`stackbisect resume` tries it again."
 
 
+class OutOfTurnError(Exception):
+    """A task would wait for GPUs with its nodes out of order, and so might block another run."""
+
+
 @dataclass(frozen=True)
 class Part:
     """One node's part in a task. `python` runs its agent. With no `spec`, it has begun already."""
@@ -178,7 +182,7 @@ class _Watch:
                 addresses = filter(None, [parts[0].machine.address, *lead.state["addresses"]])
                 spec = replace(spec, port=lead.state["port"], addresses=[*dict.fromkeys(addresses)])
             connection.open(spec)
-            if spec and spec.held:  # All runs lease nodes in one order, so none blocks another.
+            if spec and spec.held:  # Runs wait for nodes by name, so none blocks another.
                 self._await(connection, "gpus")
         for connection in self._connections:
             self._await(connection, "ended")
@@ -194,6 +198,8 @@ class _Watch:
             if is_there:
                 return
             if connection.state.get("waiting") and not self._announced:
+                if (names := [it.name for it in self._connections]) != sorted(names):
+                    raise OutOfTurnError
                 self._progress.say(f"waiting for GPUs on {connection.name}, which others hold")
                 self._announced = True
             pause(_POLL_SECONDS)
