@@ -103,3 +103,10 @@ def test_each_node_of_a_pair_gets_to_lead_it(nodes):
     check = '[ "$(hostname) $NODE_RANK $NNODES" != "gpu3 0 2" ]'
     ran = nodes("gpu[1-3]", "--run", check, "--no-at-scale")
     assert [it.get("node") for it in ran.result["culprits"]] == ["gpu3"]
+
+
+def test_a_credential_that_only_a_node_has_is_masked(nodes):
+    ran = nodes("gpu[2-3]", "--run", 'echo "error: refused $NCCL_API_TOKEN"', "--no-at-scale")
+    texts = [ran.text, *(it.read_text() for it in ran.out.rglob("*") if it.is_file())]
+    assert [it for it in texts if "error: refused ***" in it]
+    assert not [it for it in texts if SECRET in it]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from stackbisect.executors.remote.cluster import Machine, NodeLostError
 from stackbisect.executors.remote.transfer import ask
+from stackbisect.suite.masking import is_credential
 from stackbisect.system.host import (
     GPU_QUERIES,
     Host,
@@ -15,11 +16,13 @@ from stackbisect.system.host import (
     gpus_listed,
 )
 from stackbisect.system.process import Completed
+from stackbisect.system.redaction import remember_secrets
 
 _SCRIPT = """
 part() {{ "$@" 2>/dev/null; printf '\\n@stackbisect %s\\n' $?; }}
 first() {{ for name; do command -v "$name" && break; done; }}
 part :
+part env
 part uname -sr
 part uname -m
 part nproc
@@ -29,7 +32,7 @@ part first {pythons}
 PATH=$PATH:/usr/local/nvidia/bin
 export LD_LIBRARY_PATH="${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}/usr/local/nvidia/lib64"
 """
-_PARTS = 7
+_PARTS = 8
 DEFAULT_PYTHONS = ("python", "python3")
 
 
@@ -55,7 +58,9 @@ def describe(machine: Machine, with_gpus: bool, python: str = DEFAULT_PYTHONS[0]
         raise NodeLostError(
             f"{machine.name} did not describe itself.", "Check its shell.", [machine.name]
         )
-    _, system, processor, cores, cpuinfo, visible, program = (it.output for it in parts[:_PARTS])
+    env, system, processor, cores, cpuinfo, visible, program = (it.output for it in parts[1:_PARTS])
+    # A probe gets the node's own variables, and may print them.
+    remember_secrets(dict(it for it in re.findall(r"(?m)^(\w+)=(.*)", env) if is_credential(*it)))
     listed = gpus_listed(parts[_PARTS:], None if visible == "unset" else visible)
     host = Host(
         "-".join([*system.split(), processor]),
