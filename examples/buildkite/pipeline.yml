@@ -1,4 +1,4 @@
-# Uploads a step for each shard of the matrix, and one that merges them. See docs/ci.md.
+# Uploads a step for each shard of the matrix, and one that merges them. See docs/qualification.md.
 # Every agent needs stackbisect on its PATH.
 steps:
   - label: Plan the matrix

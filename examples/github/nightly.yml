@@ -1,5 +1,5 @@
 # A nightly GPU matrix. When it turns red, triage looks for the cause, against the last green run.
-# Copy it to .github/workflows/, and set the three values under `env`. See docs/ci.md.
+# Copy it to .github/workflows/, and set the three values under `env`. See docs/qualification.md.
 name: Nightly GPU matrix
 
 on:

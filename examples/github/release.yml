@@ -1,5 +1,5 @@
 # Qualifies a release: the last job passes only on a go, and its summary says why not.
-# Copy it to .github/workflows/, and set the three values under `env`. See docs/ci.md.
+# Copy it to .github/workflows/, and set the three values under `env`. See docs/qualification.md.
 name: Release qualification
 
 on:

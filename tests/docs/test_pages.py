@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from stackbisect.cli.main import COMMANDS
+from stackbisect.cli.reference import reference
 from stackbisect.config.matrix import load_matrix
 from stackbisect.config.project import load_project
 from stackbisect.config.slurm import SlurmFile, load_slurm_file
@@ -96,9 +97,17 @@ def pages_linked_from(page):
     return {(page.parent / path).resolve() for path in paths} & set(PAGES)
 
 
-def test_no_page_is_more_than_two_links_from_the_readme():
-    entries = pages_linked_from(ROOT / "README.md") - {ROOT / "docs/limits.md"}  # It links to all.
-    assert entries.union(*map(pages_linked_from, entries)) >= set(ROOT.glob("docs/*.md"))
+def test_the_readme_links_to_each_page():
+    assert pages_linked_from(ROOT / "README.md") >= set(ROOT.glob("docs/*.md"))
+
+
+def test_the_command_reference_is_up_to_date():
+    remedy = "run `python -m stackbisect.cli.reference > docs/commands.md`"
+    assert (ROOT / "docs/commands.md").read_text() == reference(), remedy
+
+
+def test_limits_stand_on_one_page():
+    assert [page.name for page in PAGES if "known-limits" in anchors(page)] == ["limits.md"]
 
 
 def test_the_architecture_names_each_part_and_no_file_that_is_gone():
@@ -109,7 +118,7 @@ def test_the_architecture_names_each_part_and_no_file_that_is_gone():
     assert not [name for name in files if not any(package.rglob(name))]
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     for span in spans(page, "link_open", "image"):
         link = urlsplit(span.attrs.get("href") or span.attrs["src"])

@@ -209,7 +209,7 @@ def test_the_service_of_a_deployment_does_not_select_a_trial(job_of):
 
 
 def test_the_manual_has_the_shipped_role_and_a_template_that_loads(job_of):
-    role, template = (it.content for it in blocks(ROOT / "docs/kubernetes.md", "yaml"))
+    role, template = (it.content for it in blocks(ROOT / "docs/clusters.md", "yaml"))
     assert role == ROLE.read_text()
     assert job_of(template)["metadata"]["namespace"] == "vision"
 

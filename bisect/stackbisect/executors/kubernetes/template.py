@@ -55,7 +55,7 @@ _OTHER_METADATA = (
 
 @dataclass(frozen=True)
 class Settings:
-    """Each is the annotation `stackbisect/NAME`. docs/kubernetes.md says what they mean."""
+    """Each is the annotation `stackbisect/NAME`. docs/clusters.md says what they mean."""
 
     context: str | None = None
     nodes: tuple[str, ...] = ()

@@ -32,7 +32,7 @@ class NoSuchNodesError(InfraError):
     """Slurm has no nodes of the kind that a job needs."""
 
     def __init__(self, why: str) -> None:
-        super().__init__(f"Slurm has no nodes for the job: {why}.", "See docs/slurm.md.")
+        super().__init__(f"Slurm has no nodes for the job: {why}.", "See docs/clusters.md.")
         self.why = why
 
 
