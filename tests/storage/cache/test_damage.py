@@ -168,9 +168,8 @@ def test_damaged_builds_and_a_damaged_mirror_change_no_answer(toy, tmp_path, emp
     truncate(wrong / "fixups.json")
     Path(f"{unlisted}.complete").write_text("")
     (unlisted / "commands.json").write_text("[")
-    blob = toy.repo.git("rev-parse", f"{toy.commits[0]}:data")
     [mirror] = cache_directory("mirrors").glob("*.git")
-    truncate(mirror / "objects" / blob[:2] / blob[2:])
+    truncate(min(mirror.glob("objects/pack/*.pack")))
     ran = stackbisect(*toy.bisect(), out=tmp_path / "second")
     assert (ran.code, ran.blamed) == (0, [toy.culprit])
     assert ran.text.count("making it again") == 5
