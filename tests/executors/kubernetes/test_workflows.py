@@ -172,7 +172,10 @@ def test_a_dry_run_needs_no_cluster(tmp_path):
 
 
 @pytest.mark.e2e
-def test_the_nodes_pull_the_cells_image_by_its_digest(kubernetes, bench, on_docker, tmp_path):
+def test_the_nodes_pull_the_cells_image_by_its_digest(
+    kubernetes, bench, on_docker, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("STACKBISECT_BASE_IMAGE")
     flags = make_tiny_project(tmp_path).flags(f'id = "own"\nimage = "{company_base(on_docker)}"')
     flags += ["--runtime=docker", "--store", kubernetes.store, "--out", bench.out]
     kubernetes.template(bench.template, {"volumeMounts": []}, volumes=[])
