@@ -48,7 +48,9 @@ LC_ALL=C; export LC_ALL
 remove() {{ rm -rf "$@" 2>/dev/null || {{ chmod -R u+rwX "$@" && rm -rf "$@"; }}; }}
 unpack() {{
     rm -f "$work/whole"
-    {{ receive && : >"$work/whole"; }} | (cd "$1" && tar -xof -) && [ -e "$work/whole" ]
+    # tar stops reading before the archive's padding, and the rest must not meet a closed pipe.
+    {{ receive && : >"$work/whole"; }} | (cd "$1" && tar -xof - && cat >/dev/null) &&
+        [ -e "$work/whole" ]
 }}
 state() (
     cd "$1" && {{
