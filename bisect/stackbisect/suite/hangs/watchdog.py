@@ -16,7 +16,7 @@ TIMED_OUT = re.compile(
     r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (?:send|recv)"
 )
 # Of two such prefixes, the first is torchrun's and counts within the node.
-_GLOBAL_RANK = re.compile(r".*\[rank(\d{1,7})\]:")
+GLOBAL_RANK = re.compile(r".*\[rank(\d{1,7})\]:")
 _TIMEOUT = re.compile(
     r"\[Rank (\d{1,7})\] Watchdog caught collective operation timeout: WorkNCCL\("
     r"SeqNum=(\d{1,18}), OpType=(\w+),(?: NumelIn=(\d+),)?"
@@ -61,7 +61,7 @@ class Watchdogs:
 
     def read(self, line: str, rank: int | None = None) -> None:
         """Reads a line. `rank` is the launcher's number for whoever printed it, if known."""
-        prefixed = _GLOBAL_RANK.match(line)
+        prefixed = GLOBAL_RANK.match(line)
         rank = int(prefixed[1]) if prefixed else rank
         timeout, status = _TIMEOUT.search(line), STATUS.search(line)
         if timeout:

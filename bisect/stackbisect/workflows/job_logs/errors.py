@@ -10,7 +10,7 @@ from enum import Enum, auto
 from itertools import pairwise
 
 from stackbisect.search.signature import is_echo
-from stackbisect.suite.hangs.watchdog import MARKS, STATUS, TIMED_OUT
+from stackbisect.suite.hangs.watchdog import GLOBAL_RANK, MARKS, STATUS, TIMED_OUT
 from stackbisect.workflows.job_logs.processes import HOST_AND_PID, Process, Tags, tags_of
 
 
@@ -70,7 +70,6 @@ _WORDS = (
     *((mark.encode(), re.compile(b"")) for mark in MARKS),
 )
 _TIME = re.compile(r"(\d{4}-\d\d-\d\d)[T _](\d\d:\d\d:\d\d(?:[.,]\d+)?)")
-_RANK = re.compile(r".*\[rank(\d{1,7})\]:")
 _RANK_MARK = re.compile(r"\[rank\d+\]:")
 _WARNING = re.compile(rf"{HOST_AND_PID}:\d+ \[(\d{{1,2}})\] [^\[\]]{{0,300}}?NCCL WARN ")
 _NEXT_HEADER = re.compile(r"[\w-]+:\d+:\d+ \[\d+\] .*|\s*\[repeated \d+x across.*")
@@ -276,7 +275,7 @@ def _of_rank(line: str, before: bytes, file: int) -> Error | None:
     raised, fatal = _EXCEPTION.search(line), _FATAL.search(line)
     said = fatal or raised
     prefix = line[: said.start()] if said else line.partition("ProcessGroupNCCL")[0]
-    text, ranked = said[0] if said else line, _RANK.match(prefix)
+    text, ranked = said[0] if said else line, GLOBAL_RANK.match(prefix)
     if TIMED_OUT.search(line):
         kind, text = Kind.TIMED_OUT, line
     elif STATUS.search(line):
