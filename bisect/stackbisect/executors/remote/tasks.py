@@ -16,6 +16,7 @@ from stackbisect.executors.remote.agent.spec import Spec
 from stackbisect.executors.remote.cluster import Job, Machine, NodeLostError
 from stackbisect.executors.remote.connection import Connection
 from stackbisect.executors.remote.staging import Staged
+from stackbisect.failures.exit_status import UNTESTABLE
 from stackbisect.model.progress import Progress
 from stackbisect.suite.launch.blame import lost_a_peer
 from stackbisect.system.disks import ran_out_of_room
@@ -26,8 +27,6 @@ Result = TypeVar("Result")
 _POLL_SECONDS = 0.01
 _SECONDS_FOR_THE_CAUSE = 0.5  # The node that is at fault may not be the first to say so.
 _FETCHES = 3
-_UNTESTABLE = 125
-_REMEDY = "`stackbisect resume` tries it again."
 
 
 class OutOfTurnError(Exception):
@@ -110,7 +109,7 @@ def _deciding(exits: dict[int, int], texts: Sequence[str], expected: int) -> tup
     A failure is that of the first node that did not just lose its peers. The lead's output is last.
     """
     if failed := [node for node, status in exits.items() if status]:
-        node = min(failed, key=lambda it: (lost_a_peer(texts[it]), exits[it] == _UNTESTABLE, it))
+        node = min(failed, key=lambda it: (lost_a_peer(texts[it]), exits[it] == UNTESTABLE, it))
         return exits[node], texts[node]
     return 0 if len(exits) == expected else None, "".join([*texts[1:], texts[0]])
 
@@ -187,7 +186,7 @@ class _Watch:
         for connection in self._connections:
             self._await(connection, "ended")
         if why := self._job.why_lost():
-            raise NodeLostError(f"The job {self._job.name} {why.rstrip('.')}.", _REMEDY)
+            raise NodeLostError(f"The job {self._job.name} {why.rstrip('.')}.")
 
     def _await(self, connection: Connection, field: str) -> None:
         while True:
@@ -217,7 +216,7 @@ class _Watch:
             nodes = first.state.get("suspects") or [first.name]
         if why := self._job.why_lost():
             cause = f"The job {self._job.name} {why.rstrip('.')}."
-        return NodeLostError(cause, _REMEDY, nodes)
+        return NodeLostError(cause, nodes=nodes)
 
 
 def _fetch(job: Job, parts: Sequence[Part]) -> None:
