@@ -5,10 +5,12 @@ on a SHA-256 repository, so git's own machine-readable output is read instead.
 """
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -58,6 +60,10 @@ _REDIRECTING_VARIABLES = (
 _TIMEOUT_SECONDS = 1800
 _POLL_SECONDS = 0.2
 _FIXED_DATES = {"GIT_AUTHOR_DATE": "@0 +0000", "GIT_COMMITTER_DATE": "@0 +0000"}
+_BUILD_FILE = re.compile(
+    r"(?:^|/)(?:CMakeLists\.txt|(?:GNU)?[Mm]akefile[^/]*|setup\.(?:py|cfg)|pyproject\.toml"
+    r"|meson\.build|configure[^/]*|BUILD(?:\.bazel)?)$|\.(?:cmake|mk|bzl|lds)$|(?:^|/)cmake/"
+)
 
 FILE_MODE, EXECUTABLE_MODE, LINK_MODE, SUBMODULE_MODE = "100644", "100755", "120000", "160000"
 REGULAR_MODES = (FILE_MODE, EXECUTABLE_MODE)
@@ -83,6 +89,11 @@ class CommitInfo:
     author: str
     date: str
     parents: tuple[str, ...]
+
+
+def is_build_file(path: str) -> bool:
+    """Returns whether a file tells a build system what to do, going by its path."""
+    return bool(_BUILD_FILE.search(path))
 
 
 def forget_enclosing_repository() -> None:
@@ -152,6 +163,19 @@ class Repository:
 
     def is_ancestor(self, older: str, newer: str) -> bool:
         return self.ask("merge-base", "--is-ancestor", older, newer) is not None
+
+    def files_containing(
+        self, commit: str, words: Sequence[str], *pathspecs: str
+    ) -> dict[str, set[str]]:
+        """Returns the commit's text files that have each whole word. A word that none has is left
+        out."""
+        shape = ("-IzowF", "--no-line-number", "--no-column", "--no-color")
+        patterns = [f"-e{word}" for word in words if word]
+        found = patterns and self.ask("grep", *shape, *patterns, commit, "--", *pathspecs)
+        files = defaultdict(set)
+        for name, word in re.findall("([^\0]*)\0(.*)\n?", found or ""):
+            files[word].add(name.removeprefix(f"{commit}:"))
+        return dict(files)
 
     def ref_names(self) -> list[str]:
         kinds = ("refs/tags", "refs/heads", "refs/remotes")

@@ -21,13 +21,12 @@ from stackbisect.probes.training import Training
 from stackbisect.runner.context import RunContext
 from stackbisect.search.model import History
 from stackbisect.sources.check.files import is_test
-from stackbisect.sources.repository import Repository
+from stackbisect.sources.repository import Repository, is_build_file
 from stackbisect.workflows.bisect.ends import Ends
 
 # A frame of Python's, or a place as compilers, pytest, C's assert and torch's checks write it.
 _PLACE = re.compile(r'File "([^"\n]{1,300})", line \d|(?<![\w./+-])([\w./+-]{1,300}\.\w+)"?:\d')
 _NO_ERROR = re.compile(r"(?i)warning|\bnote:|included from")
-_BUILD_FILE = re.compile(r"CMakeLists\.txt|.*\.(cmake|mk)|[Mm]akefile|setup\.py|BUILD(\.bazel)?")
 _LAST_BYTES = 200_000
 _MOST_FILES, _MOST_TESTS, _MOST_REEXPORTS = 50, 5, 3
 _FEWEST_COMMITS = 4
@@ -90,7 +89,7 @@ class _Tree:
         """Returns the CUDA sources that have these kernels, and the build files that name them."""
         sources = self._grep(kernels, "*.cu", "*.cuh")
         naming = self._grep([PurePosixPath(it).name for it in sources])
-        return {*sources, *(it for it in naming if _BUILD_FILE.fullmatch(PurePosixPath(it).name))}
+        return {*sources, *filter(is_build_file, naming)}
 
     def imported_by(self, source: bytes) -> set[str]:
         """Returns the files that define what a Python file imports, and what it takes from that."""
@@ -138,11 +137,8 @@ class _Tree:
         return str(best[0]) if len(best) == 1 else None
 
     def _grep(self, words: list[str], *globs: str) -> list[str]:
-        if not words:
-            return []
-        asked = [f"-e{word}" for word in words[:_MOST_FILES]]
-        found = self._mirror.ask("grep", "-zlwF", *asked, self._commit, "--", *globs) or ""
-        return [it.partition(":")[2] for it in found.split("\0")[:-1]]
+        found = self._mirror.files_containing(self._commit, words[:_MOST_FILES], *globs)
+        return sorted({path for paths in found.values() for path in paths})
 
 
 def _shared_parts(one: PurePosixPath, other: PurePosixPath) -> int:

@@ -111,8 +111,6 @@ class Breakage:
         """Yields the names that one side defines, and that the `other` side's files lack."""
         defined, mentions = self._index(is_new, _DEFINITION), self._mentions[is_new]
         names = sorted(defined.keys() & mentions.keys() - self._mentions[not is_new].keys())
-        asked = [f"-e{name}" for name in names[:_MOST_NAMES]]
-        shape = ("-ohwIF", "--no-line-number", "--no-column", "--no-color")
-        there = set(((asked and mirror.ask("grep", *shape, *asked, other, "--")) or "").split())
+        there = mirror.files_containing(other, names[:_MOST_NAMES])
         for name in (it for it in names[:_MOST_NAMES] if it not in there):
             yield _Name(is_new, frozenset(defined[name]), frozenset(mentions[name]))

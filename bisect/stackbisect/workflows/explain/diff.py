@@ -17,7 +17,7 @@ from stackbisect.search.shrink.judges import Side
 from stackbisect.search.shrink.minimal import Answer
 from stackbisect.sources.changes import Change, Edit, EditKind, FileDiff, changes_with, edits_of
 from stackbisect.sources.partial import PartialCommits
-from stackbisect.sources.repository import Repository
+from stackbisect.sources.repository import Repository, is_build_file
 from stackbisect.system.redaction import remember_private_keys
 from stackbisect.workflows.explain.breakage import Breakage
 from stackbisect.workflows.explain.coherence import Coherence
@@ -285,10 +285,6 @@ _PROSE = re.compile(
     r"(?:^|/)(?:docs?|\.github|[^/]*\.egg-info)/|\.(?:md|rst|png|svg|jpg)$"
     r"|(?:^|/)(?:README|LICENSE|NOTICE|CHANGELOG|AUTHORS|PKG-INFO)[^/]*$"
 )
-_BUILD_FILE = re.compile(
-    r"(?:^|/)(?:CMakeLists\.txt|(?:GNU)?[Mm]akefile[^/]*|setup\.(?:py|cfg)|pyproject\.toml"
-    r"|meson\.build|configure[^/]*|BUILD(?:\.bazel)?)$|\.(?:cmake|mk|bzl|lds)$|(?:^|/)cmake/"
-)
 _COMPILED = re.compile(r"\.(?:c|cc|cpp|cxx|cu|cuh|h|hh|hpp|inc|hip|f90|rs)$")
 _FILE_NAME = re.compile(r"[\w+-]+\.[A-Za-z]\w*")
 _IDENTIFIER = re.compile(r"\b(?=\w{6})[A-Za-z]\w*(?:_\w+|[a-z][A-Z]\w*)")
@@ -318,7 +314,7 @@ def weigh_edits(
     said = _text_of(symptom) if symptom else ""
     kernels = [it.kernel for it in built.kernels] if built else []
     words = list(dict.fromkeys([*kernels, *_IDENTIFIER.findall(said)]))[:_MOST_WORDS]
-    files_with = _files_containing(mirror, failing, words)
+    files_with = mirror.files_containing(failing, words)
     rare = [word for word, paths in files_with.items() if len(paths) <= _FILES_OF_A_RARE_WORD]
     names = {
         *_FILE_NAME.findall(said),
@@ -326,7 +322,7 @@ def weigh_edits(
     }
     named_sources = [name for name in sorted(names) if _COMPILED.search(name)][:_MOST_WORDS]
     builds_differ = built is not None and bool(built.flags or built.kernels)
-    mentioning = _files_containing(mirror, failing, named_sources if builds_differ else [])
+    mentioning = mirror.files_containing(failing, named_sources if builds_differ else [])
     builders = {path for paths in mentioning.values() for path in paths}
     feeds = built is not None and bool(built.binaries)
     code = [file for file in files if not _PROSE.search(file.path)]
@@ -338,7 +334,7 @@ def weigh_edits(
         (_NAMED, [it for it in code if _name(it.path) in names]),
         (
             _BUILDS_WHAT_IS_NAMED,
-            [it for it in code if it.path in builders and _BUILD_FILE.search(it.path)],
+            [it for it in code if it.path in builders and is_build_file(it.path)],
         ),
     ]
     return _spread(kinds, rare)
@@ -384,27 +380,13 @@ def _within(file: FileDiff, words: Collection[str]) -> dict[Edit, float]:
     return {edit: weight(edit) for edit in file.edits}
 
 
-def _files_containing(mirror: Repository, commit: str, words: Sequence[str]) -> dict[str, set[str]]:
-    """Returns, for each word, the commit's files that contain it."""
-    if not words:
-        return {}
-    shape = ("-I", "-z", "-o", "-w", "-F", "--no-line-number", "--no-column", "--no-color")
-    patterns = [part for word in words for part in ("-e", word)]
-    files_with = defaultdict(set)
-    for line in (mirror.ask("grep", *shape, *patterns, commit, "--") or "").split("\n"):
-        path, found, word = line.removeprefix(f"{commit}:").partition("\0")
-        if found:
-            files_with[word].add(path)
-    return files_with
-
-
 def _text_of(symptom: Observation) -> str:
     cells = (cell for table in symptom.evidence for row in table.rows for cell in row)
     return "\n".join([symptom.summary, *cells])
 
 
 def _feeds_a_build(path: str) -> bool:
-    return bool(_COMPILED.search(path) or _BUILD_FILE.search(path))
+    return bool(_COMPILED.search(path) or is_build_file(path))
 
 
 def _name(path: str) -> str:
