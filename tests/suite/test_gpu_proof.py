@@ -135,7 +135,7 @@ def test_a_mounted_driver_that_the_loader_misses_is_found_and_named(tmp_path, mo
     (tmp_path / "programs").mkdir()
     (tmp_path / "programs/env").symlink_to("/usr/bin/env")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    facts = survey.survey(tmp_path, {})
+    facts = survey.survey_host(Facts(), {})
     assert (facts.host_gpus, facts.driver_error) == ([A100.name] * 2, "")
     (job,) = CHECKS["kernels/scale"].plan(on_gpus())
     with pytest.raises(BrokenStackError) as raised:

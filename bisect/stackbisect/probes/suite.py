@@ -124,6 +124,36 @@ def run_suite(
         result.unlink(missing_ok=True)  # It has the ranks' output, with no secret masked.
 
 
+# By cell and Python, what the last run found in its imports. None once that has misled a run.
+_imported: dict[tuple[str, str], Any] = {}
+
+
+def _run_for_verdicts(
+    target: Target, arguments: Sequence[str], reads: Sequence[Path] = ()
+) -> tuple[Any, Completed]:
+    """Runs the suite without describing the stack, and lets it plan with the last run's facts.
+
+    A cluster's node is left to its survey, which allows for a slow first import.
+    """
+    if target.in_a_job:
+        return run_suite(target, arguments, reads)
+    key, file = (
+        (target.cell.id, target.environment.contents.python),
+        target.scratch / "earlier.json",
+    )
+    if earlier := _imported.get(key):
+        file.write_text(json.dumps(earlier))
+    try:
+        document, completed = run_suite(target, [*arguments, f"--earlier={file}"], reads)
+    finally:
+        file.unlink(missing_ok=True)
+    if document["was_misled"] or _imported.get(key, True) is None:
+        _imported[key] = None
+    elif document["imported"]:
+        _imported[key] = document["imported"]
+    return document, completed
+
+
 def as_observation(fields: Mapping[str, Any], command_line: str = "") -> Observation:
     """Returns an outcome of the suite as an observation.
 
@@ -191,7 +221,7 @@ class UsersFunction:
 
     def observe(self, target: Target) -> Observation:
         target = replace(target, ranks=self.ranks or target.ranks)
-        document, completed = run_suite(target, self.flags, [with_neighbours(self.file)])
+        document, completed = _run_for_verdicts(target, self.flags, [with_neighbours(self.file)])
         return observations_in(document, completed.command_line)[self.name]
 
 
@@ -200,17 +230,21 @@ def observe_all(probes: Sequence[Probe], target: Target) -> list[Observation]:
     checks = [probe for probe in probes if isinstance(probe, SuiteCheck)]
     if len(checks) < len(probes):
         return [probe.observe(target) for probe in probes]
-    return list(run_checks(checks, target)[1].values())
+    return list(run_checks(checks, target, describes=False)[1].values())
 
 
-def run_checks(checks: Sequence[SuiteCheck], target: Target) -> tuple[Any, dict[str, Observation]]:
+def run_checks(
+    checks: Sequence[SuiteCheck], target: Target, describes: bool = True
+) -> tuple[Any, dict[str, Observation]]:
     """Runs the checks together, and returns the suite's JSON result and each one's observation.
 
-    An observation has the command that repeats its check alone.
+    An observation has the command that repeats its check alone. The result has the `stack` if it
+    `describes`.
     """
     named = [f"--named={check.name}" for check in checks if check.named]
     asked = [f"--probe={check.name}" for check in checks]
-    document, completed = run_suite(target, ["--named=", *named, *asked])
+    run = run_suite if describes else _run_for_verdicts
+    document, completed = run(target, ["--named=", *named, *asked])
     start = completed.command_line.rpartition(" --named= ")[0]
     return document, {
         name: replace(observation, command_line=f"{start} --probe={name}")

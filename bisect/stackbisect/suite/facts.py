@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Mapping, Sequence
 
 from .outcome import Outcome
 
 TORCH = "torch"
+_FROM_IMPORTS = ("frameworks", "lightning", "gpus", "torch_cuda", "torchrun")
 
 
 @dataclass(frozen=True)
@@ -53,3 +54,13 @@ class Facts:
     def in_allocation(self) -> bool:
         """Whether srun would start ranks at once, and not queue a Slurm job."""
         return bool(self.relay) or "SLURM_JOB_ID" in self.slurm
+
+
+def imported_facts(answer: Mapping[str, Any]) -> Facts:
+    """Returns the facts that importing the frameworks gave, from their JSON."""
+    builds = {name: Build(**build) for name, build in answer["frameworks"].items()}
+    return Facts(**{**answer, "frameworks": builds})
+
+
+def imported_json(facts: Facts) -> dict[str, Any]:
+    return {name: value for name, value in asdict(facts).items() if name in _FROM_IMPORTS}

@@ -9,7 +9,7 @@ import json
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterable
 
 from .adapters.table import ADAPTERS
 from .facts import TORCH
@@ -24,13 +24,35 @@ def main(answer: str, *frameworks: str) -> None:
     """
     faulthandler.enable()
     file = Path(answer)
-    facts = {**json.loads(file.read_text()), "lightning": list(filter(_is_installed, _LIGHTNING))}
-    for name in filter(_is_installed, frameworks):
+    facts = {**json.loads(file.read_text()), "lightning": _installed(_LIGHTNING)}
+    for name in _installed(frameworks):
         file.write_text(json.dumps({**facts, "importing": name}))
-        facts["frameworks"][name] = asdict(ADAPTERS[name].describe())
-        if name == TORCH:
-            facts.update(_ask_torch())
+        _describe(name, facts)
     file.write_text(json.dumps({**facts, "importing": None}))
+
+
+def on_a_rank(framework: str) -> dict[str, Any] | None:
+    """Returns what `main` would write, or None if the rank cannot tell without more imports."""
+    installed = _installed(ADAPTERS)
+    if not {TORCH, framework}.issuperset(installed):
+        return None
+    facts = {"frameworks": {}, "lightning": _installed(_LIGHTNING)}
+    try:
+        for name in installed:
+            _describe(name, facts)
+    except Exception:
+        return None  # The survey will meet it too, and knows how to report it.
+    return facts
+
+
+def _describe(framework: str, facts: dict[str, Any]) -> None:
+    facts["frameworks"][framework] = asdict(ADAPTERS[framework].describe())
+    if framework == TORCH:
+        facts.update(_ask_torch())
+
+
+def _installed(modules: Iterable[str]) -> list[str]:
+    return list(filter(_is_installed, modules))
 
 
 def _is_installed(module: str) -> bool:

@@ -14,7 +14,9 @@ from typing import Any, Mapping, Sequence
 
 from . import catalogue
 from .adapters.table import ADAPTERS
+from .assumption import Assumption, WrongAssumptionError
 from .checks.users import users_check
+from .facts import Facts, imported_json
 from .inventory import describe_stack
 from .launch.launchers import (
     AGENT,
@@ -26,11 +28,11 @@ from .launch.launchers import (
 )
 from .masking import known, masked, masked_throughout
 from .outcome import FAILURES, INFRA, NOT_RUN, BrokenStackError, NotRunError, Outcome
-from .plan import Context, LaunchConfig
+from .plan import Check, Context, LaunchConfig
 from .recorder.run import record
 from .run import as_outcome, run_checks, run_users_program
 from .settings import DEFAULT_RANKS, Settings, add_device_flag, add_flags, flag_type
-from .survey import survey
+from .survey import import_frameworks, survey_host
 
 RESULT_MARK = "stackbisect-result: "
 PROGRESS_MARK = "* "
@@ -59,18 +61,40 @@ def main(work: Path, arguments: Sequence[str]) -> int:
         if args.program:
             _deliver(_program_document(args, context), args.result)
             return 0
-        outcomes = run_checks(checks, context, _show)
+        assumed = context.assumption
+        outcomes, context = _run(checks, args, context)
     except KeyboardInterrupt:
         return 130
     asked = [*args.probe, *(check.name for check in own)]
     missed = [] if args.result else _gaps(asked, outcomes)
     for gap in missed:
         print(f"incomplete: {masked(gap)}")
-    _deliver({**_document(outcomes, context), "asked": asked}, args.result)
+    document = {**_document(outcomes, context), "asked": asked}
+    if args.earlier:
+        document["imported"] = None if context.facts.broken else imported_json(context.facts)
+        document["was_misled"] = context.assumption is not assumed
+    else:
+        document["stack"] = describe_stack(context.facts, context.settings.env)
+    _deliver(document, args.result)
     verdicts = {outcome.verdict for outcome in outcomes.values()}
     if verdicts & set(FAILURES):
         return 1
     return 3 if INFRA in verdicts else 4 if missed or verdicts == {NOT_RUN} else 0
+
+
+def _run(
+    checks: Sequence[Check], args: argparse.Namespace, context: Context
+) -> tuple[dict[str, Outcome], Context]:
+    """Runs the checks, and returns their outcomes with a context whose facts are borne out."""
+    try:
+        outcomes = run_checks(checks, context, _show)
+        if context.assumption:
+            context.assumption.settle()  # Unless a launch has.
+    except WrongAssumptionError as error:
+        print("starting again: this stack is not like that of the last run", flush=True)
+        context = _context(args, context.work, error.facts)
+        outcomes = run_checks(checks, context, _show)
+    return outcomes, context
 
 
 def _gaps(asked: Sequence[str], outcomes: Mapping[str, Outcome]) -> list[str]:
@@ -107,6 +131,7 @@ def _parser() -> argparse.ArgumentParser:
     # How stackbisect itself runs the file, in an environment that it has already cleaned.
     add("--result", type=Path, help=argparse.SUPPRESS)
     add("--named", action="append", help=argparse.SUPPRESS)
+    add("--earlier", type=Path, help=argparse.SUPPRESS)  # In a trial: see `_assumption`.
     add("--slurm", type=json.loads, help=argparse.SUPPRESS)
     add("--steps", type=int, help=argparse.SUPPRESS)
     add("--alone", action="store_true", help=argparse.SUPPRESS)
@@ -116,9 +141,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _prepare(args: argparse.Namespace, work: Path) -> Context:
-    """Sets the variables that ranks inherit, surveys the stack, and chooses device and ranks."""
+    """Sets the variables that ranks inherit, and surveys the stack."""
     settings = Settings.from_flags(args)
-    slurm = args.slurm or for_srun(os.environ)
+    args.slurm = args.slurm or for_srun(os.environ)
     withheld = [] if args.result else launcher_variables(set(os.environ) - set(settings.env))
     for name in withheld:
         del os.environ[name]
@@ -130,7 +155,22 @@ def _prepare(args: argparse.Namespace, work: Path) -> Context:
     os.environ["PATH"] = os.pathsep.join(
         dict.fromkeys([*os.get_exec_path(), str(Path(sys.executable).parent)])
     )
-    facts = survey(work, slurm)
+    assumption = _assumption(args, work)
+    installed = assumption.facts if assumption else import_frameworks(work)
+    return replace(_context(args, work, installed), assumption=assumption)
+
+
+def _assumption(args: argparse.Namespace, work: Path) -> Assumption | None:
+    """Reads what an earlier run `imported`, if there was one and it could see no GPU."""
+    if not (args.device == "cpu" and args.earlier and args.earlier.exists()):
+        return None
+    earlier = json.loads(args.earlier.read_text())
+    return None if earlier["gpus"] else Assumption(earlier, lambda: import_frameworks(work))
+
+
+def _context(args: argparse.Namespace, work: Path, installed: Facts) -> Context:
+    """Surveys the host, and chooses device and ranks."""
+    settings, facts = Settings.from_flags(args), survey_host(installed, args.slurm)
     meant_for_gpus = facts.gpus or (facts.torch_cuda and (facts.host_gpus or facts.driver_error))
     device = args.device or ("gpu" if meant_for_gpus else "cpu")
     ranks = settings.ranks or (len(facts.gpus) if device == "gpu" else 0) or DEFAULT_RANKS
@@ -167,8 +207,7 @@ def _document(outcomes: Mapping[str, Outcome], context: Context) -> dict[str, An
             proofs.append(outcome.proof)
         fields = {**asdict(outcome), "proof": proofs.index(outcome.proof)}
         checks.append({"probe": name, "device": context.device, **fields})
-    stack = describe_stack(context.facts, context.settings.env)
-    return {"schema": 1, "job": "probe", "checks": checks, "proofs": proofs, "stack": stack}
+    return {"schema": 1, "job": "probe", "checks": checks, "proofs": proofs}
 
 
 def _deliver(document: Mapping[str, Any], file: Path | None) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
+from .assumption import Assumption
 from .facts import TORCH, Facts
 from .outcome import Outcome
 from .settings import Settings
@@ -91,7 +92,10 @@ class Result:
 
 @dataclass(frozen=True)
 class Context:
-    """What checks are planned and judged with. `named` are those asked for by their whole names."""
+    """What checks are planned and judged with. `named` are those asked for by their whole names.
+
+    With an `assumption`, the frameworks' facts are an earlier run's until it is settled.
+    """
 
     facts: Facts
     launchers: Mapping[str, Launcher]
@@ -101,6 +105,7 @@ class Context:
     work: Path
     named: Sequence[str] = ()
     echo: bool = False
+    assumption: Assumption | None = None
 
 
 Configure = Callable[[Context], LaunchConfig]

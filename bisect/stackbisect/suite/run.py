@@ -34,7 +34,7 @@ def run_checks(checks: Sequence[Check], context: Context, show: Show) -> dict[st
     """Runs the checks, and returns their outcomes by name.
 
     `show` gets each outcome once it is known, with the checks that have it: one, or all those of a
-    framework that is not installed.
+    framework that is not installed. Raises WrongAssumptionError before any job has run.
     """
     outcomes: dict[str, Outcome] = {}
     by_config: dict[LaunchConfig, list[tuple[Check, Job]]] = defaultdict(list)

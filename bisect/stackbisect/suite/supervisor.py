@@ -113,7 +113,8 @@ def _launch_once(jobs: Sequence[Job], context: Context) -> Iterator[Result]:
     config = jobs[0].config
     timeout = context.settings.timeout or _TIMEOUT[context.device]
     tasks = [[job.function, job.arguments] for job in jobs]
-    with start(config, context, jobs=tasks) as launch:
+    assumption = context.assumption if context.assumption and context.assumption.is_open else None
+    with start(config, context, jobs=tasks, describes=bool(assumption)) as launch:
 
         def result(job: Job, failure: Outcome | None) -> Result:
             reports = [] if failure else [rank.latest["done"] for rank in launch.ranks]
@@ -131,6 +132,10 @@ def _launch_once(jobs: Sequence[Job], context: Context) -> Iterator[Result]:
             )
 
         failure = _await(launch, config, "ready", max(timeout, _LEAST_TIMEOUT_TO_START))
+        if assumption:
+            assumption.settle(
+                [] if failure else [it.latest["ready"]["facts"] for it in launch.ranks]
+            )
         failure = failure or judge_worlds(config, [rank.latest for rank in launch.ranks])
         if failure:
             yield from (result(job, replace(failure, obstacle=BROKEN)) for job in jobs)

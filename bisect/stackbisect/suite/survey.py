@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from .adapters.table import ADAPTERS
-from .facts import TORCH, Build, Facts
+from .facts import TORCH, Facts, imported_facts
 from .launch.blame import describe_crash
 from .launch.launchers import AGENT, ENTRY, RELAY
 from .libraries import MISSING, locate
@@ -24,9 +24,8 @@ _DRIVER = "libcuda.so.1"
 _MOUNTED_DRIVER = Path("/usr/local/nvidia")  # Where GKE puts it, unknown to the loader.
 
 
-def survey(work: Path, slurm: Mapping[str, str]) -> Facts:
-    """Returns the facts of the stack and its host. `slurm` are the variables that srun needs."""
-    installed = _import_frameworks(work)
+def survey_host(installed: Facts, slurm: Mapping[str, str]) -> Facts:
+    """Adds the host's facts to the frameworks'. `slurm` are the variables that srun needs."""
     gpus, driver_error = _gpus_of_the_host()
     name, nodes, *kind = os.environ.pop(RELAY, " 1").split(" ")
     asking = [sys.executable, str(ENTRY), "launch.relay", name] if name else []
@@ -47,7 +46,7 @@ def survey(work: Path, slurm: Mapping[str, str]) -> Facts:
     )
 
 
-def _import_frameworks(work: Path) -> Facts:
+def import_frameworks(work: Path) -> Facts:
     """Imports torch and then each other framework, and returns what they say of themselves.
 
     After one fails, the rest get a new process, so that they do not pass for not installed.
@@ -66,8 +65,7 @@ def _import_frameworks(work: Path) -> Facts:
             break
         broken[failed] = _describe_failure(f"importing {failed}", status, output)
         del waiting[: waiting.index(failed) + 1]
-    builds = {name: Build(**build) for name, build in found.pop("frameworks").items()}
-    return Facts(builds, broken, **found)
+    return replace(imported_facts(found), broken=broken)
 
 
 def _describe_failure(subject: str, status: int | None, output: str) -> Outcome:

@@ -43,7 +43,7 @@ class Launch:
     ) -> None:
         self.directory = Path(tempfile.mkdtemp(prefix="launch-", dir=work))
         self.size: int = plan["ranks"]
-        self._ranks: dict[Path, Rank] = {}
+        self._ranks: dict[str, Rank] = {}
         self._tail, self._echo = b"", echo
         added = {**invocation.env, **variables}
         if plan["device"] == "gpu":
@@ -165,8 +165,9 @@ class Launch:
         return logging
 
     def _catch_up(self) -> bool:
-        for file in self.directory.glob("*.events"):
-            self._ranks.setdefault(file, Rank(file))
+        for name in os.listdir(self.directory):  # noqa: PTH208 (a glob costs ten times as much)
+            if name.endswith(".events") and name not in self._ranks:
+                self._ranks[name] = Rank(self.directory / name)
         return sum(rank.catch_up() for rank in self._ranks.values()) > 0
 
     def _read(self) -> None:

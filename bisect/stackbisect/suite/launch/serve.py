@@ -6,7 +6,7 @@ import importlib
 from pathlib import Path
 from typing import Any, Sequence
 
-from .. import libraries
+from .. import imports, libraries
 from ..adapters.table import ADAPTERS
 from ..events import Reporter, job_signal
 from ..outcome import NotRunError
@@ -27,7 +27,8 @@ def serve(
     if session and adapter.alias:
         world.modules[adapter.alias] = session.module
     reporter.report("loaded", files=libraries.loaded())
-    reporter.report("ready", place=session and [session.rank, session.size])
+    facts = imports.on_a_rank(adapter.name) if plan["describes"] else None
+    reporter.report("ready", place=session and [session.rank, session.size], facts=facts)
     for number, (function, arguments) in enumerate(plan["jobs"]):
         world.wait_for(job_signal(number))
         world.job = number
