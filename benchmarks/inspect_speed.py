@@ -28,7 +28,6 @@ from stackbisect.runtimes.conda import CondaRuntime
 from tests.support.commands import STACKBISECT
 from tests.support.quiet import Quiet
 
-MOST_MEGABYTES = 500
 _ROUNDS = 3
 _LOCATE = """
 import importlib.util, pathlib, shutil
@@ -102,17 +101,12 @@ def _median(costs: Sequence[Cost]) -> Cost:
     return Cost(*map(median, zip(*(vars(cost).values() for cost in costs), strict=True)))
 
 
-def _print_table(ours: Cost, peer: Cost, same: bool, answer: str) -> None:
+def _print_table(ours: Cost, peer: Cost) -> None:
     times = (f"{it.seconds:.1f} s ({it.cpu_seconds:.1f} s of CPU)" for it in (ours, peer))
     sizes = (f"{it.megabytes:,.0f} MB" for it in (ours, peer))
-    rows = [
-        ("answer", "the same", answer, "", same),
-        ("time", "less", *times, ours.seconds < peer.seconds),
-        ("peak memory", f"under {MOST_MEGABYTES} MB", *sizes, ours.megabytes < MOST_MEGABYTES),
-    ]
-    print("| | goal | `stackbisect inspect` | `cuobjdump -ltext` | met |\n|---|---|---|---|---|")
-    for *cells, met in rows:
-        print(f"| {' | '.join(cells)} | {'yes' if met else 'no'} |")
+    print("| | `stackbisect inspect` | `cuobjdump -ltext` |\n|---|---|---|")
+    for cells in (("time", *times), ("peak memory", *sizes)):
+        print(f"| {' | '.join(cells)} |")
 
 
 def main() -> None:
@@ -135,7 +129,8 @@ def main() -> None:
                 costs[name].append(measure(command, scratch / name))
         same, answer = compare(cuobjdump, library, scratch / "ours")
     print(f"{library.name}, {library.stat().st_size / 1e6:,.0f} MB:\n")
-    _print_table(_median(costs["ours"]), _median(costs["peer"]), same, answer)
+    _print_table(_median(costs["ours"]), _median(costs["peer"]))
+    print(f"\nThe answers: {answer}.")
     sys.exit(not same)
 
 

@@ -18,7 +18,6 @@ from pathlib import Path
 from tests.support.commands import STACKBISECT
 from tests.support.job_logs import Job, Node, log_of
 
-GOAL = 50  # Megabytes a second.
 _GOOD = Job(tuple(f"gpu{it}" for it in range(32)), per_node=8)
 _BAD = Job(tuple(f"node{it}" for it in range(32)), per_node=8, seed=1)
 _GREP = "NCCL (WARN|version)|Using network| via |set by environment|Error|Watchdog"
@@ -66,7 +65,7 @@ def main() -> int:
         good.write_text(log_of(_GOOD))
         start, least = _cost([*STACKBISECT, "compare", good, good, "--out", out])
         print(f"To start takes {start:.1f} s and {least:.0f} MB. The rates leave that time out.\n")
-        print(f"| log | stackbisect | memory | `grep -cE` | {GOAL} MB/s |\n|---|---|---|---|---|")
+        print("| log | stackbisect | peak memory | `grep -cE` |\n|---|---|---|---|")
         for name, piece in _LOGS.items():
             with bad.open("w") as file:
                 for turn in range(size):
@@ -80,7 +79,7 @@ def main() -> int:
             rate = megabytes / max(seconds - start, 0.001)
             print(
                 f"| {name} | {rate:.0f} MB/s | {memory:.0f} MB | "
-                f"{megabytes / max(peer, 0.001):.0f} MB/s | {'yes' if rate >= GOAL else 'no'} |",
+                f"{megabytes / max(peer, 0.001):.0f} MB/s |",
                 flush=True,
             )
     return int(missed)

@@ -1,8 +1,9 @@
 """What a step costs when the test costs nothing: `python -m benchmarks.overhead`.
 
 Bisects a generated repository with `test ! -e bug`, on the host and in Docker, beside
-`git bisect run`. Each bisection starts with an empty cache. A step lasts from one verdict to the
-next. Only those that try a new revision count, since a repeat needs no checkout.
+`git bisect run`. A bisection starts with an empty cache, unless its row says otherwise. A step
+lasts from one verdict to the next. Only those that try a new revision count, since a repeat needs
+no checkout. The figures on the host are medians of three runs, made in turns.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import count, islice, pairwise
 from pathlib import Path
 from statistics import fmean, median
 
@@ -29,6 +30,7 @@ from tests.support.commands import STACKBISECT
 from tests.support.dockerd import daemon_address
 
 COMMITS, FILES, LINES, TAG_EVERY, CULPRIT = 10_000, 500, 200, 250, 6_173
+RUNS = 3
 TEST = "test ! -e bug"
 IMAGE = "stackbisect-benchmark:overhead"
 _OURS = re.compile(r"  (?P<commit>\S+): the check ")
@@ -85,12 +87,14 @@ def with_git(repository: Path, culprit: str, prefix: str, variables: dict[str, s
 
 def with_stackbisect(
     repository: Path, culprit: str, flags: Sequence[str], variables: dict[str, str]
-) -> Bisection:
+) -> Iterator[Bisection]:
+    """Yields one bisection after another, which share a cache that is empty at first."""
     with tempfile.TemporaryDirectory(dir=repository.parent) as scratch:
         command = [*STACKBISECT, "bisect", "v0", "main", "--repo", str(repository), "--run", TEST]
-        command += ["--no-explain", "--out", f"{scratch}/run", *flags]
         variables = variables | {"STACKBISECT_CACHE": f"{scratch}/cache"}
-        return _follow(command, Path(scratch), variables, _OURS, f"{culprit[:10]} is the culprit")
+        for number in count():
+            whole = [*command, "--no-explain", "--out", f"{scratch}/run{number}", *flags]
+            yield _follow(whole, Path(scratch), variables, _OURS, f"{culprit[:10]} is the culprit")
 
 
 def _follow(
@@ -131,16 +135,21 @@ def docker_with(image: str | None) -> Iterator[tuple[dict[str, str], str]]:
         yield {"DOCKER_HOST": host}, IMAGE
 
 
-def _print_steps(place: str, goal: float, ours: Bisection, gits: Bisection) -> None:
-    step = fmean(ours.steps)
-    figure = f"{step:.2f} s (slowest of {len(ours.steps)}: {max(ours.steps):.2f} s)"
-    _print_row(f"a step {place}", goal, step, figure, f"{fmean(gits.steps):.2f} s")
-    print(f"| the whole command {place} | | {ours.seconds:.1f} s | {gits.seconds:.1f} s | |")
+def _print_row(work: str, ours: float, gits: float) -> None:
+    print(f"| {work} | {ours:.2f} s | {gits:.2f} s | {ours / gits:.1f} |", flush=True)
 
 
-def _print_row(work: str, goal: float, seconds: float, figure: str, peer: str) -> None:
-    met = "yes" if seconds <= goal else "no"
-    print(f"| {work} | {goal:g} s | {figure} | {peer} | {met} |", flush=True)
+def _step(runs: Sequence[Bisection]) -> float:
+    return median(fmean(it.steps) for it in runs)
+
+
+def _whole(runs: Sequence[Bisection]) -> float:
+    return median(it.seconds for it in runs)
+
+
+def _print_place(place: str, ours: Sequence[Bisection], gits: Sequence[Bisection]) -> None:
+    _print_row(f"a step {place}", _step(ours), _step(gits))
+    _print_row(f"the whole command {place}", _whole(ours), _whole(gits))
 
 
 def _seconds(command: list[str]) -> float:
@@ -152,14 +161,17 @@ def _seconds(command: list[str]) -> float:
 def _print_help_time() -> None:
     commands = ([*STACKBISECT, "--help"], [sys.executable, "-c", "pass"])
     ours, python = (median(_seconds(command) for _ in range(11)) for command in commands)
-    peer = f"(`python -c pass`: {python:.2f} s)"
-    _print_row("`stackbisect --help`", 0.3, ours, f"{ours:.2f} s", peer)
+    print(f"| `stackbisect --help` | {ours:.2f} s | (`python -c pass`: {python:.2f} s) | |")
 
 
 def _compare_on_the_host(repository: Path, culprit: str) -> None:
-    gits = with_git(repository, culprit, "", {})
-    ours = with_stackbisect(repository, culprit, ["--runtime=host"], {})
-    _print_steps("on the host", 0.3, ours, gits)
+    def turn() -> list[Bisection]:
+        ours = with_stackbisect(repository, culprit, ["--runtime=host"], {})
+        return [with_git(repository, culprit, "", {}), *islice(ours, 2)]
+
+    gits, first, second = zip(*(turn() for _ in range(RUNS)), strict=True)
+    _print_place("on the host", first, gits)
+    _print_row("the same, with the history in the cache", _whole(second), _whole(gits))
 
 
 def _compare_in_docker(repository: Path, culprit: str, own_image: str | None) -> None:
@@ -170,25 +182,29 @@ def _compare_in_docker(repository: Path, culprit: str, own_image: str | None) ->
         container = f'docker run --rm --network=host --volume="$PWD:/src" --workdir=/src {image}'
         gits = with_git(repository, culprit, container, variables)
         flags = ["--runtime=docker", f"--matrix={matrix}"]
-        ours = with_stackbisect(repository, culprit, flags, variables)
-    _print_steps("in Docker", 1, ours, gits)
+        ours = next(with_stackbisect(repository, culprit, flags, variables))
+    _print_place("in Docker", [ours], [gits])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--image", help="an image with Python, on your own Docker daemon")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--image", help="an image with Python, on your own Docker daemon")
+    add("--no-docker", action="store_true", help="measure only on the host")
     args = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     compileall.compile_dir(Path(stackbisect.__file__).parent, quiet=1)
-    print("| work | goal | stackbisect | `git bisect run` | met |\n|---|---|---|---|---|")
+    print("| work | stackbisect | `git bisect run` | ratio |\n|---|---|---|---|")
     _print_help_time()
     with tempfile.TemporaryDirectory() as scratch:
         culprit = make_repository(repository := Path(scratch, "repository"))
         _compare_on_the_host(repository, culprit)
+        if args.no_docker:
+            return
         try:
             _compare_in_docker(repository, culprit, args.image)
         except (pytest.skip.Exception, FileNotFoundError) as reason:
-            print(f"| a step in Docker | 1 s | not run: {reason} | | |")
+            print(f"| a step in Docker | not run: {reason} | | |")
 
 
 if __name__ == "__main__":

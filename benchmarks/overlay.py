@@ -18,7 +18,6 @@ import venv
 from pathlib import Path
 
 _TORCH, _NUMPY = "2.13.0", "2.4.1"
-_GOAL = "90 s, 300 MB"
 _CHECK = """
 import deepspeed, torch
 deepspeed.init_distributed("gloo")
@@ -88,7 +87,7 @@ def main() -> None:
         scratch = Path(name)
         python = args.python.absolute() if args.python else python_with_torch(scratch / "venv")
         print("| search | time | cache | runs | answer |\n|---|---|---|---|---|")
-        measure(f"over the venv (goal: {_GOAL})", scratch / "own", args.ends, "--python", python)
+        measure("over the venv", scratch / "own", args.ends, "--python", python)
         measure("the same, a second time", scratch / "own", args.ends, "--python", python)
         if not args.no_peer:
             (matrix := scratch / "matrix.toml").write_text(_MATRIX)

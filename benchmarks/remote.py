@@ -26,7 +26,6 @@ from tests.support.kubernetes.cluster import JOBS, running_kubernetes
 from tests.support.repositories import Repo
 from tests.support.sshd import Host, SshFleet
 
-GOAL_SECONDS = 10
 TEST = "test ! -e bug"
 Peer = Callable[[int], float]
 Cluster = tuple[str, dict[str, str], Peer]
@@ -94,8 +93,8 @@ def main() -> None:
     parser.add_argument("--nodes", nargs="+", type=int, choices=(1, 2), default=[1, 2])
     parser.add_argument("--commits", type=int, default=16)
     args = parser.parse_args()
-    print("| cluster | nodes | first trial | later trials: median, slowest | peer | goal | met |")
-    print("|---|---|---|---|---|---|---|")
+    print("| cluster | nodes | first trial | later trials: median, slowest | peer |")
+    print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         venv.create(Path(name, "venv"), symlinks=True)
         for kind in args.clusters:
@@ -106,11 +105,9 @@ def main() -> None:
                         first, *later = trials(Path(name), args.commits, flags, variables)
                         plain = median(peer(nodes) for _ in range(3))
                         ours = f"{first:.1f} s | {median(later):.1f} s, {max(later):.1f} s"
-                        met = "yes" if max(later) < GOAL_SECONDS else "no"
-                        rest = f"{plain:.1f} s | {GOAL_SECONDS} s | {met}"
-                        print(f"| {kind} | {nodes} | {ours} | {rest} |", flush=True)
+                        print(f"| {kind} | {nodes} | {ours} | {plain:.1f} s |", flush=True)
             except pytest.skip.Exception as reason:
-                print(f"| {kind} | | not run: {reason} | | | | |")
+                print(f"| {kind} | | not run: {reason} | | |")
 
 
 if __name__ == "__main__":

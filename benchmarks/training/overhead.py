@@ -46,7 +46,7 @@ def main() -> None:
         peak = statistics.median(int(run[-1][2]) for run in each) / 1024
         print(f"| {name} | {means[name]:.3f} s | {first:.3f} s | {peak:.0f} MiB |")
     overhead = means["recorded"] / means["alone"] - 1
-    print(f"overhead: {overhead:.1%} (goal: under 20%); {written[0] >> 10} KiB written a rank")
+    print(f"overhead: {overhead:.1%}; {written[0] >> 10} KiB written a rank")
 
 
 if __name__ == "__main__":
