@@ -33,7 +33,7 @@ from stackbisect.workflows.images.contents import pins_of
 from stackbisect.workflows.reproducer.case import Case, Side
 from stackbisect.workflows.reproducer.check import Built, Launch, outside_files, write_probe
 from stackbisect.workflows.reproducer.quoting import WORK, Withheld, variable, word
-from stackbisect.workflows.reproducer.sources import Packed, Sources
+from stackbisect.workflows.reproducer.sources import Packed, Sources, packing
 
 
 @dataclass(frozen=True)
@@ -173,16 +173,17 @@ class _Step:
 def write_kit(context: RunContext, case: Case, folder: Path, log: Path) -> Kit:
     """Writes the environments, sources, probe and scripts into `folder`."""
     environments = write_environments(context, case.sides, folder, log)
-    sources, runs = Sources(folder / "sources"), _runs(case)
+    runs = _runs(case)
     given = {name: {**side.cell.env, **context.spec.suite.env} for name, side in case.sides.items()}
     withheld = Withheld(given)
-    for name, side in case.sides.items():
-        steps = _steps(context, side, environments[name], sources, withheld)
-        checked = replace(side, cell=replace(side.cell, env=given[name]))
-        script = _side_script(
-            context, case, checked, environments[name], steps, folder, runs, withheld
-        )
-        _write(folder / f"{name}.sh", script)
+    with packing(folder / "sources") as sources:
+        for name, side in case.sides.items():
+            steps = _steps(context, side, environments[name], sources, withheld)
+            checked = replace(side, cell=replace(side.cell, env=given[name]))
+            script = _side_script(
+                context, case, checked, environments[name], steps, folder, runs, withheld
+            )
+            _write(folder / f"{name}.sh", script)
     if _metric(case):
         (folder / "probe").mkdir(exist_ok=True)
         for program in (quantities.__file__, shipped("dockerfiles/reproducer/read_metric.py")):

@@ -3,7 +3,8 @@
 import os
 import re
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,10 +17,12 @@ from stackbisect.sources.git_origins import LocalOrigin, RemoteOrigin
 from stackbisect.sources.patches import Patch
 from stackbisect.sources.repository import Repository
 from stackbisect.storage.cache.files import remove_tree, work_directory
+from stackbisect.system.parallel import in_parallel
 from stackbisect.system.redaction import redact
 from stackbisect.workflows.images.contents import Pinned
 
 _SAME_CHECK = "Both sides run the same check."
+_ARCHIVES_AT_ONCE = 4
 LARGEST_PACKED = 100 << 20  # Bytes of a revision's files. More would take too long to pack.
 
 
@@ -37,11 +40,11 @@ class Packed:
 
 
 class Sources:
-    """Packs revisions into a directory. What both sides build is packed once."""
+    """The revisions to pack into a directory. What both sides build is packed once."""
 
-    def __init__(self, directory: Path) -> None:
-        directory.mkdir()
-        self._directory = directory
+    def __init__(self, directory: Path, work: Path) -> None:
+        self._directory, self._work = directory, work
+        self._checkouts: list[tuple[Path, Pinned]] = []
         self._packed: dict[object, Packed] = {}
 
     @property
@@ -56,34 +59,51 @@ class Sources:
             name = re.sub(r"[^A-Za-z0-9_.+]+", "-", f"{pin.project.name}-{pin.label}")[:80]
             while name in (it.name for it in self.packed):
                 name += "-bad"
-            self._packed[key] = self._pack(name, pin, fixups, patches)
+            self._packed[key] = self._prepare(name, pin, fixups, patches)
         return self._packed[key]
 
-    def _pack(
+    def _prepare(
         self, name: str, pin: Pinned, fixups: Sequence[Fixup], patches: Sequence[Patch | Overlay]
     ) -> Packed:
-        repository = _repository_if_large(pin)
-        if repository and not (fixups or any(it != Overlay() for it in patches)):
-            return Packed(name, pin.commit, (), repository)
-        with work_directory() as work:
-            checkout = work / "source"
+        repository, checkout = _repository_if_large(pin), self._work / name
+        changes: tuple[AppliedFixup, ...] = ()
+        if fixups or any(it != Overlay() for it in patches):
             pin.source.check_out(pin.commit, checkout)
             changes = apply_changes(checkout, fixups, patches)
             if laid := _laid(checkout, patches):
                 changes += (AppliedFixup(f"the check's {some_of(laid)}", _SAME_CHECK, laid),)
-            if changes:
-                shape = ("--binary", "--no-color", "--no-ext-diff", "--submodule=diff")
-                prefixes = ("--src-prefix=a/", "--dst-prefix=b/")
-                diff = Repository(checkout).git("diff", *shape, *prefixes, "HEAD", "--")
-                patch = self._directory / f"{name}.patch"
-                patch.write_bytes(f"{diff}\n\n".encode(errors="surrogateescape"))
-            if not repository:
-                _stand_alone(checkout, pin)
-                with tarfile.open(
-                    self._directory / f"{name}.tar.gz", "w:gz", compresslevel=1
-                ) as tar:
-                    tar.add(checkout, ".", filter=_without_owner)
+        if changes:
+            shape = ("--binary", "--no-color", "--no-ext-diff", "--submodule=diff")
+            prefixes = ("--src-prefix=a/", "--dst-prefix=b/")
+            diff = Repository(checkout).git("diff", *shape, *prefixes, "HEAD", "--")
+            patch = self._directory / f"{name}.patch"
+            patch.write_bytes(f"{diff}\n\n".encode(errors="surrogateescape"))
+        if repository:
+            remove_tree(checkout)
+        else:
+            self._checkouts.append((checkout, pin))
         return Packed(name, pin.commit, changes, repository)
+
+    def write_archives(self) -> None:
+        in_parallel(lambda it: self._archive(*it), self._checkouts, _ARCHIVES_AT_ONCE)
+
+    def _archive(self, checkout: Path, pin: Pinned) -> None:
+        if not checkout.exists():
+            pin.source.check_out(pin.commit, checkout)
+        _stand_alone(checkout, pin)
+        archive = self._directory / f"{checkout.name}.tar.gz"
+        with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
+            tar.add(checkout, ".", filter=_plain)
+        remove_tree(checkout)
+
+
+@contextmanager
+def packing(directory: Path) -> Iterator[Sources]:
+    """Yields the sources of a new directory. Their archives are written when the block ends."""
+    directory.mkdir()
+    with work_directory() as work:
+        yield (sources := Sources(directory, work))
+        sources.write_archives()
 
 
 def _laid(checkout: Path, changes: Sequence[Patch | Overlay]) -> tuple[str, ...]:
@@ -135,7 +155,8 @@ def _cut_off_history(checkout: Path, commit: str) -> None:
     (git / "objects/info/alternates").unlink()
 
 
-def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+def _plain(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.mtime = int(member.mtime)  # A fraction would take a header of its own.
     member.uid = member.gid = 0
     member.uname = member.gname = ""
     return member
