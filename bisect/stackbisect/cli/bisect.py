@@ -1,8 +1,9 @@
 """`stackbisect bisect GOOD BAD`. All input is checked before anything is built."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from stackbisect.cli import answer, default_matrix, options, own_python, run_spec, search_flags
@@ -11,12 +12,14 @@ from stackbisect.config.cell import Cell
 from stackbisect.journal.directory import check_usable
 from stackbisect.model.errors import ExitCode, UsageError
 from stackbisect.probes.base import Probe
+from stackbisect.report.html import compile_page
 from stackbisect.report.result import Result
 from stackbisect.runner.context import RunContext
 from stackbisect.runtimes.host import host_cell
 from stackbisect.search.model import Find, History
 from stackbisect.sources.landmarks import find_landmarks
 from stackbisect.sources.repository import read_history
+from stackbisect.system.parallel import meanwhile
 from stackbisect.workflows.bisect.meaning import misspelt_probes
 from stackbisect.workflows.bisect.result import build_result
 from stackbisect.workflows.bisect.run import OpenRange, Request, bisect
@@ -125,12 +128,17 @@ def _search_commits(
         source.origin.connect(old, new)
         return read_history(source.mirror, old, new, args.first_parent, args.path)
 
+    # Copying and reading a history keeps one core busy, with git.
+    chores: list[Callable[[], object]] = [partial(compile_page, "bisect")]
+    if args.runtime == "host":
+        chores.append(partial(context.runtimes[0].cached, cell))  # It lists the host's packages.
     history: History | OpenRange
-    if args.bad is None:
-        history = between(source.resolve(args.old), source.resolve(args.new))
-    else:
-        forward = method.options.find is Find.FIX
-        history = OpenRange(find_landmarks(source, source.resolve(args.bad), forward), between)
+    with meanwhile(*chores):
+        if args.bad is None:
+            history = between(source.resolve(args.old), source.resolve(args.new))
+        else:
+            forward = method.options.find is Find.FIX
+            history = OpenRange(find_landmarks(source, source.resolve(args.bad), forward), between)
     request = Request(
         history, cell, probes, method.options, method.patterns, args.out, args.rebuild
     )

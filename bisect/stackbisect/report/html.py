@@ -26,6 +26,7 @@ from stackbisect.search.quantities import show
 from stackbisect.system.resources import shipped
 from stackbisect.system.text import visible
 
+_TEMPLATES = "reports/templates"
 _PAGE_BYTES = 9_000_000
 _BYTES_PER_CHECK = 420
 _LEAST_BYTES, _MOST_BYTES = 400_000, 4_000_000
@@ -170,20 +171,32 @@ class _TemplateCache(BytecodeCache):
 _TEMPLATE_CACHE = _TemplateCache()
 
 
-def render_page(run: RunDirectory, workflow: str, page: Page) -> str:
-    """Returns the HTML of the workflow's template, filled with the page's values."""
-    templates = shipped("reports/templates")
+def _environment() -> Environment:
     environment = Environment(
-        loader=FileSystemLoader(templates),
+        loader=FileSystemLoader(shipped(_TEMPLATES)),
         bytecode_cache=_TEMPLATE_CACHE,
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    script = (templates / "shared/filter.js").read_text(encoding="utf-8")
     environment.filters |= {"duration": duration, "counted": count}
     environment.filters |= {"href": _href, "percent": percent, "quantity": show}
+    return environment
+
+
+def compile_page(workflow: str) -> None:
+    """Compiles the templates of the workflow's page ahead of need, as while waiting for git."""
+    environment = _environment()
+    for name in environment.list_templates(filter_func=lambda it: it.endswith(".j2")):
+        if name == f"{workflow}.html.j2" or name.startswith("shared/"):
+            environment.get_template(name)
+
+
+def render_page(run: RunDirectory, workflow: str, page: Page) -> str:
+    """Returns the HTML of the workflow's template, filled with the page's values."""
+    environment, templates = _environment(), shipped(_TEMPLATES)
+    script = (templates / "shared/filter.js").read_text(encoding="utf-8")
     environment.globals |= {
         "started": run.journal.read(RunStarted)[0],
         "budget": PageBudget(run.path, page.checks),

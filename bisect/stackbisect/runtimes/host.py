@@ -31,7 +31,8 @@ _KEPT_WHEN_SEALED = ("HOME", "USER", "LOGNAME", "TERM", "TMPDIR")
 _LIST_PACKAGES = """
 import json, platform
 from importlib import metadata
-pins = sorted({"%s==%s" % (d.metadata["Name"], d.version) for d in metadata.distributions()})
+each = (it.metadata for it in metadata.distributions())
+pins = sorted({"%s==%s" % (it["Name"], it["Version"]) for it in each})
 print(json.dumps([platform.python_version(), pins]))
 """
 # These choose the toolchain. A project's own variables count in the key of its recipe.

@@ -1,13 +1,17 @@
 """Runs work in several threads, and cancels them all when one raises or the user interrupts."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from typing import TypeVar
 
 from stackbisect.system.process import cancel_all
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+# Beside a thread that computes, each system call waits this long. The usual 5 ms would add up.
+_SWITCH_SECONDS = 0.0001
 
 
 def in_parallel(
@@ -28,3 +32,26 @@ def in_parallel(
         pool.shutdown(cancel_futures=True)
         cancel_all(False)
     return [future.result() for future in futures]
+
+
+@contextmanager
+def meanwhile(*chores: Callable[[], object]) -> Iterator[None]:
+    """Does the chores in other threads while the block runs, and then waits for them.
+
+    A chore only warms a cache. What it raises is dropped, for the cache's user to meet again.
+    """
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    pool = ThreadPoolExecutor()
+    try:
+        for chore in chores:
+            pool.submit(chore)
+        yield
+        pool.shutdown()
+    except BaseException:
+        cancel_all()
+        pool.shutdown()
+        cancel_all(False)
+        raise
+    finally:
+        sys.setswitchinterval(interval)
