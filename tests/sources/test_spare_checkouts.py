@@ -5,7 +5,7 @@ import pytest
 from stackbisect.sources.git_origins import LocalOrigin
 from stackbisect.sources.source import Source
 from tests.support.in_process import stackbisect
-from tests.support.repositories import Repo
+from tests.support.repositories import Repo, snapshot
 
 BEFORE = {"same.txt": "one\n", "changed.txt": "old\n", "gone/file": "", ".gitignore": "*.laid\n"}
 
@@ -54,3 +54,22 @@ def test_the_mirror_gets_no_commit_that_was_not_asked_for(tmp_path):
     source = Source(LocalOrigin(repo.path))
     assert source.resolve("main") == wanted
     assert source.mirror.find_commit(other) is None
+
+
+def test_a_mirror_outlasts_a_gc_of_the_clone_that_it_never_wrote_to(tmp_path):
+    repo = Repo(tmp_path / "repo")
+    first = repo.commit(BEFORE)
+    repo.git("tag", "--annotate", "-m", "A release", "v1")
+    second = repo.commit({"changed.txt": "new\n"})
+    before, source = snapshot(repo.path), Source(LocalOrigin(repo.path))
+    assert source.resolve("main") == second
+    assert snapshot(repo.path) == before
+    repo.git("reset", "--hard", first)
+    repo.git("reflog", "expire", "--expire=now", "--all")
+    repo.git("gc", "--quiet", "--prune=now")
+
+    source.check_out(second, tmp_path / "checkout")
+
+    assert (tmp_path / "checkout/changed.txt").read_text() == "new\n"
+    assert source.label(first) == "v1"
+    assert source.mirror.stderr_if_failed("fsck", "--connectivity-only") is None

@@ -70,6 +70,8 @@ def check_out(
     elif spare:
         remove_tree(spare)
     _check_out_without_submodules(mirror, commit, destination, base_url, local)
+    if not os.path.lexists(destination / ".gitmodules"):
+        return
     for submodule in _submodules(mirror, commit, base_url, local):
         local_copy = _local_copy(local, submodule)
         inner = _submodule_mirror(submodule, local_copy)
@@ -132,13 +134,16 @@ def _can_switch(checkout: Path, commit: str) -> bool:
 
 
 def _borrow_objects(mirror: Repository, destination: Path) -> None:
-    """Creates a repository that uses the mirror's objects and tags. `git clone --shared` would copy
-    a shallow mirror, and only in part."""
-    mirror.git("init", "--template=", f"--object-format={mirror.object_format()}", str(destination))
+    """Makes a new or spare repository use the mirror's objects and tags. `git clone --shared` would
+    copy a shallow mirror, and only in part."""
     git_directory = destination / ".git"
+    if not git_directory.exists():
+        mirror.git(
+            "init", "--template=", f"--object-format={mirror.object_format}", str(destination)
+        )
+        with (git_directory / "config").open("a") as config:
+            config.write(_WITHOUT_LFS_FILTER)
     (git_directory / "objects/info/alternates").write_bytes(bytes(mirror.path / "objects") + b"\n")
-    with (git_directory / "config").open("a") as config:
-        config.write(_WITHOUT_LFS_FILTER)
     (git_directory / "shallow").unlink(missing_ok=True)
     if (mirror.path / "shallow").exists():
         shutil.copy(mirror.path / "shallow", git_directory)

@@ -84,7 +84,7 @@ class LocalOrigin:
         self.local = Path(self._clone.ask("rev-parse", "--show-toplevel") or git_directory)
         self.description = f"the git repository {self.local}"
         self.submodule_base = self._clone.ask("config", "remote.origin.url") or str(self.local)
-        object_format = self._clone.object_format()
+        object_format = self._clone.object_format
         identity = (self._location, object_format, *boundary)
         self.mirror = open_mirror(str(self.local), *identity, object_format=object_format)
         self._upstream = (

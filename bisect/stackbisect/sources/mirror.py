@@ -70,13 +70,18 @@ def seed(mirror: Repository, clone: Repository, objects: Path, commit: str) -> N
     """Packs the history of a commit and of the clone's tags into a mirror that is still empty.
 
     A fetch would unpack every delta to index it, which takes most of its time. After this it finds
-    nothing to transfer. If this fails, it transfers everything, and reports what is wrong.
+    nothing to transfer or check. If this fails, it transfers everything, and reports what is wrong.
     """
     with locked(mirror.path), suppress(InfraError):
         if not mirror.git("for-each-ref", "--count=1"):
-            tips = f"{commit}\n{clone.git('rev-parse', '--tags')}\n".encode()
+            tags = clone.exchange("for-each-ref", "--format=%(refname) %(objectname)", "refs/tags")
+            refs = [f"refs/pinned/{commit} {commit}".encode(), *tags.splitlines()]
+            tips = b"".join(ref.split(b" ")[1] + b"\n" for ref in refs)
             pack = ("pack-objects", "--quiet", "--revs", "--delta-base-offset", "objects/pack/pack")
             mirror.exchange(*pack, feed=tips, GIT_ALTERNATE_OBJECT_DIRECTORIES=str(objects))
+            mirror.exchange(
+                "update-ref", "--stdin", feed=b"".join(b"create %b\n" % it for it in refs)
+            )
 
 
 def fetch_whole_history(mirror: Repository, access: Access, refspecs: Sequence[str]) -> Completed:

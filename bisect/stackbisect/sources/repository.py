@@ -6,6 +6,7 @@ on a SHA-256 repository, so git's own machine-readable output is read instead.
 
 import os
 import re
+import selectors
 import shutil
 import subprocess
 import tempfile
@@ -14,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -151,6 +153,7 @@ class Repository:
         options = ["--no-gpg-sign", "-m", message, *(["-p", parent] if parent else [])]
         return self.git("commit-tree", *options, tree, stdin=None, **_FIXED_DATES)
 
+    @cached_property
     def object_format(self) -> str:
         return self.git("rev-parse", "--show-object-format")
 
@@ -235,15 +238,26 @@ class Repository:
 
 def _communicate(git: "subprocess.Popen[bytes]") -> tuple[bytes, bytes]:
     """Returns git's output and errors once it ends. A cancellation or the deadline raises."""
-    deadline = time.monotonic() + _TIMEOUT_SECONDS
-    while time.monotonic() < deadline:
-        try:
-            return git.communicate(timeout=_POLL_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise_if_cancelled()
-    raise InfraError(
-        f"git did not finish in {_TIMEOUT_SECONDS} s.", "Check the network and the disk."
-    )
+    # `Popen.communicate` with a timeout sleeps until git has ended, for as long as most calls take.
+    assert git.stdout
+    assert git.stderr
+    deadline, output, errors = time.monotonic() + _TIMEOUT_SECONDS, bytearray(), bytearray()
+    with selectors.PollSelector() as pipes:
+        pipes.register(git.stdout, selectors.EVENT_READ, output)
+        pipes.register(git.stderr, selectors.EVENT_READ, errors)
+        while pipes.get_map():
+            if time.monotonic() > deadline:
+                cause = f"git did not finish in {_TIMEOUT_SECONDS} s."
+                raise InfraError(cause, "Check the network and the disk.")
+            if not (ready := pipes.select(_POLL_SECONDS)):
+                raise_if_cancelled()
+            for pipe, _ in ready:
+                if chunk := os.read(pipe.fd, 1 << 16):
+                    pipe.data.extend(chunk)
+                else:
+                    pipes.unregister(pipe.fd)
+    git.wait()
+    return bytes(output), bytes(errors)
 
 
 def _terminate(git: "subprocess.Popen[bytes]") -> None:

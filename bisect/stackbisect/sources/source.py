@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -45,6 +46,13 @@ class Source:
     @property
     def mirror(self) -> Repository:
         return self.origin.mirror
+
+    @cached_property
+    def local_files(self) -> list[str]:
+        """The paths that the user's own copy tracks, if there is one."""
+        local = self.origin.local
+        listed = Repository(local).ask("ls-files", "-z") if local and local.is_dir() else None
+        return (listed or "").split("\0")[:-1]
 
     def resolve(self, name: str | None) -> str:
         """Returns the commit that a name means. None means the newest release, or the repository's

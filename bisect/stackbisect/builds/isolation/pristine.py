@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -62,9 +63,13 @@ def _copy(source: Path, destination: Path) -> None:
 
 
 def _list(directory: Path) -> dict[str, tuple[int, int]]:
-    paths = (
-        f"{parent}/{name}"
-        for parent, directories, files in os.walk(directory)
-        for name in (*directories, *files)
-    )
-    return {path: ((it := os.lstat(path)).st_mtime_ns, it.st_ctime_ns) for path in paths}
+    """Returns the times of all that is in the directory, at any depth."""
+    listing, waiting = {}, [str(directory)]
+    while waiting:
+        with suppress(OSError), os.scandir(waiting.pop()) as children:
+            for child in children:
+                status = child.stat(follow_symlinks=False)
+                listing[child.path] = status.st_mtime_ns, status.st_ctime_ns
+                if child.is_dir(follow_symlinks=False):
+                    waiting.append(child.path)
+    return listing

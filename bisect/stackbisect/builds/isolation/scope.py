@@ -59,13 +59,13 @@ class Layout:
 
 
 def layout_at(mirror: Repository, commit: str) -> Layout:
-    files = python_files(mirror, "ls-tree", "--full-tree", "-z", "-r", "--name-only", commit)
+    listed = mirror.ask("ls-tree", "--full-tree", "-z", "-r", "--name-only", commit) or ""
+    files = _python_files(listed.split("\0"))
     return find_layout(files, lambda path: mirror.ask("cat-file", "blob", f"{commit}:{path}") or "")
 
 
-def python_files(repository: Repository, *listing: str) -> list[str]:
-    """Returns the Python sources and packaging files that the git command `listing` prints."""
-    names = (repository.ask(*listing) or "").split("\0")
+def _python_files(names: Iterable[str]) -> list[str]:
+    """Returns the Python sources and packaging files among the names."""
     return [name for name in names if name.endswith((".py", *_PACKAGING))]
 
 
@@ -373,11 +373,10 @@ class RevisionScope:
         sources = []
         if self._user_tree and self._user_tree_files:
             prefixes += [it.parent for it in self._user_tree.glob("*/pyvenv.cfg")]
-            layout = find_layout(self._user_tree_files, lambda _: "")
             # A single file is more often a script, which may be the check itself.
             sources = [
                 (name, self._user_tree / path)
-                for name, path in layout.packages.items()
+                for name, path in self._user_tree_packages.items()
                 if not path.endswith(".py") or name in self._layout.declared
             ]
         for site in (it for prefix in prefixes for it in prefix.glob("lib/python*/*-packages")):
@@ -391,9 +390,11 @@ class RevisionScope:
 
     @cached_property
     def _user_tree_files(self) -> list[str]:
-        if not (self._user_tree and self._user_tree.is_dir()):
-            return []
-        return python_files(Repository(self._user_tree), "ls-files", "-z")
+        return _python_files(self._source.local_files)
+
+    @cached_property
+    def _user_tree_packages(self) -> dict[str, str]:
+        return find_layout(self._user_tree_files, lambda _: "").packages
 
     @cached_property
     def _layout(self) -> Layout:
