@@ -16,6 +16,7 @@ from tests.support.repositories import Repo
 HOSTILE = "<script>document.title='taken'</script><img src=x onerror=alert(1)> {{ 7*7 }}"
 UNSEEN = "\x1b[31mred\x1b[0m \x07 \u202egnp.exe"
 PATH = "<i>'\"&.txt"
+FINE = "a line that is fine, and too long for the screen of a phone"
 HOME = "https://github.com/team/app"
 CHECK = r"seq 1000 1300; grep -hs error ./*.txt && printf 'bytes \377\n' && seq 300 && exit 1; true"
 
@@ -26,7 +27,7 @@ def history(tmp_path_factory):
     repo = Repo(tmp_path_factory.mktemp("repository"))
     repo.git("remote", "add", "origin", "https://someone:hunter2@github.com/team/app.git")
     before = repo.line(7, {0: {"cost": "100"}})
-    files = {PATH: f"fine\nerror: {HOSTILE} {UNSEEN}\n", "cost": "150"}
+    files = {PATH: f"{FINE}\nerror: {HOSTILE} {UNSEEN}\n", "cost": "150"}
     culprit = repo.commit(files, message=f"{HOSTILE} {UNSEEN} (#42)", tag="v2")
     return repo, [*before, culprit, *repo.line(4, {})]
 
@@ -60,11 +61,18 @@ def test_the_first_screen_has_the_answer_without_javascript(ran, history, open_r
     assert history[1][7] in page.inner_text(".culprit")
     assert page.inner_text(".confidence").startswith("99.")
     assert page.inner_text(".diff .place") == f"{PATH}:2"
-    assert page.inner_text(".diff .context").strip() == "fine"
+    assert page.inner_text(".diff .context").strip() == FINE
     assert page.locator(".diff .added").bounding_box()["y"] < screen["height"] - 30
     for name in ("fix.patch", "report.md"):
         link = page.get_by_role("link", name=name).first.get_attribute("href")
         assert (ran.out / link).is_file()
+
+
+def test_on_a_phone_the_context_is_cut_and_the_guilty_line_is_whole(ran, open_report):
+    page = open_report(ran.out, viewport=NARROW)
+
+    context, added = (page.locator(it).bounding_box() for it in (".context", ".added"))
+    assert context["y"] < added["y"] and context["height"] < 25 < added["height"]
 
 
 def test_messages_paths_and_logs_stay_text(ran, open_report):

@@ -11,13 +11,16 @@ from stackbisect.workflows.qualify.view import build_report
 from tests.support.commands import Ran
 from tests.support.releases import fails
 
+FORGE = "https://github.com/team/app"
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
 @pytest.fixture
 def no_go(releases):
     releases.commit(fails("old", "known"), tag="v2")
-    releases.repo.commit({"check.sh": fails("old", "known") + fails(MARKUP, "new")}, MARKUP)
+    releases.repo.git("remote", "add", "origin", f"{FORGE}.git")
+    files = {"check.sh": fails("old", "known") + fails(MARKUP, "new")}
+    releases.repo.commit(files, f"{MARKUP} (#7)")
     waiver = f"[[policy.waiver]]\nreason = '{MARKUP}'\nexpires = 2020-01-01"
     cells = ["fine", "known", "gpu\ncuda = '12.4'", "new"]
     return releases.qualify(baseline="v2", cells=cells, more=waiver, bisect=True)
@@ -34,7 +37,9 @@ def test_the_verdict_comes_first_and_each_square_leads_to_its_evidence(no_go, pa
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert "run (GPU) in gpu" in page.inner_text("#gaps + table")
     assert "expired" in page.inner_text("#waivers + div")
-    for link in page.locator("a[href]").all():
+    links = [it.get_attribute("href") for it in culprit.locator("a").all()]
+    assert links == [f"{FORGE}/commit/{no_go.blamed[0]}", f"{FORGE}/pull/7"]
+    for link in page.locator("a[href]:not(.blamed a)").all():
         target = link.get_attribute("href")
         assert page.locator(target).count() if target[0] == "#" else (no_go.out / target).exists()
 

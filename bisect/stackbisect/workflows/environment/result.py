@@ -376,11 +376,17 @@ def read_diagnosis(run: RunDirectory) -> Diagnosis:
     )
 
 
+def search_within(run: Path, search: str) -> RunDirectory | None:
+    """Returns the run of one of a run's searches, or None if it is gone or lies outside."""
+    is_within = (run / search).resolve().is_relative_to(run.resolve())
+    return saved_run(run / search) if is_within and holds_run(run / search) else None
+
+
 def _inside(run: Path, search: str) -> list[Inside]:
     """Returns what one of a run's searches found inside its culprit, with paths from the run."""
-    if not ((run / search).resolve().is_relative_to(run.resolve()) and holds_run(run / search)):
+    if (found := search_within(run, search)) is None:
         return []
-    own = read_inside(run / search, saved_run(run / search).journal)
+    own = read_inside(run / search, found.journal)
     return [replace(it, directory=it.directory and f"{search}/{it.directory}") for it in own]
 
 
