@@ -11,7 +11,7 @@ from tests.support.browser import unfold
 from tests.support.journals import matrix_events, rendered
 
 
-@pytest.mark.parametrize("job", ["matrix", "qualify"])
+@pytest.mark.parametrize("job", ["matrix", pytest.param("qualify", marks=pytest.mark.e2e)])
 def test_500_cells_of_20_failures_with_long_logs_stay_under_10_mb(job, tmp_path):
     render(write_run(tmp_path, job, failing=1, locks=False))
 

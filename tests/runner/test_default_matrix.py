@@ -18,6 +18,7 @@ from stackbisect.runtimes.base import RuntimeOptions
 from stackbisect.runtimes.conda import CondaRuntime
 from stackbisect.runtimes.docker.runtime import DockerRuntime
 from stackbisect.system.host import Host, HostGpu
+from tests.support import in_process
 from tests.support.commands import stackbisect
 from tests.support.nvidia import A100, B200, H100, V100, Card, pretend_gpus
 from tests.support.repositories import Repo
@@ -224,7 +225,7 @@ def test_a_docker_that_cannot_give_gpus_is_passed_over(monkeypatch, known, kept)
 )
 def test_the_listing_shows_the_fitted_cell(tmp_path, monkeypatch, flags, cell):
     pretend_gpus(monkeypatch, tmp_path, [H100])
-    listed = stackbisect("matrix", *flags, "--list", "--runtime=conda")
+    listed = in_process.stackbisect("matrix", *flags, "--list", "--runtime=conda")
     assert listed.code == 0 and cell in listed.text
     assert ("warning: no torch" in listed.text) == cell.endswith("1.10.2-py3.8-gcc11-h100")
     assert ("newest releases, and horovod <0.24 needs" in listed.unwrapped) == (flags == [])

@@ -59,7 +59,12 @@ def test_the_suite_goes_on_after_a_crash_a_silent_exit_and_a_hang(stack):
     ("on_last_rank", "verdict", "summary"),
     [
         ("assert hvd.size() == 3", "pass", "exits with 0"),
-        ("raise ValueError('bad sum')", "wrong", "exits with 1: ValueError: bad sum"),
+        pytest.param(
+            "raise ValueError('bad sum')",
+            "wrong",
+            "exits with 1: ValueError: bad sum",
+            marks=pytest.mark.e2e,
+        ),
         ("os.kill(os.getpid(), 11)", "crash", "killed by SIGSEGV"),
         ("os._exit(125)", "not-run", "untestable"),
         ("time.sleep(1); assert 0, 'late'\nelse: os._exit(125)", "wrong", "AssertionError: late"),

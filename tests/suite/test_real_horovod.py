@@ -19,6 +19,7 @@ def repo(horovod_repo, horovod_bench):
 
 def test_the_command_blames_the_commit_that_sums(repo, tmp_path):
     where = ["--repo", repo.path, "--cell", CPU_CELL, "--runtime", "conda"]
+    where += ["--repro-rate=1", "--confidence=0.9"]  # The e2e tier confirms it in full.
     ran = stackbisect("bisect", "start", "summed", *where, "--no-explain", out=tmp_path / "out")
     assert (ran.code, ran.blamed) == (0, [repo.git("rev-parse", "summed")])
     assert SUMMED in ran.text

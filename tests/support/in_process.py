@@ -2,7 +2,7 @@
 
 import io
 import signal
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import chdir, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 
 import pytest
 
@@ -11,10 +11,11 @@ from stackbisect.suite.masking import known
 from tests.support.commands import Ran
 
 
-def stackbisect(*arguments, out=None, env=None):
+def stackbisect(*arguments, out=None, cwd=None, env=None):
     argv = [*map(str, arguments), *(["--out", str(out)] if out else [])]
     printed = io.StringIO()
-    code = _main(argv, env, printed, printed)
+    with chdir(cwd) if cwd else nullcontext():
+        code = _main(argv, env, printed, printed)
     print(printed.getvalue())
     return Ran(code, printed.getvalue(), out)
 

@@ -176,7 +176,7 @@ def test_ctrl_c_ends_a_step_and_leaves_the_allocation(bench, cluster):
     assert cluster.jobs() == [bench.job]
 
 
-@pytest.mark.parametrize("as_a_step", [False, True])
+@pytest.mark.parametrize("as_a_step", [False, pytest.param(True, marks=pytest.mark.e2e)])
 def test_resume_picks_up_a_job_that_is_still_running(bench, cluster, as_a_step):
     if as_a_step:
         allocate(bench, cluster)
@@ -244,6 +244,7 @@ def test_a_commands_step_that_is_cancelled_is_run_again_but_not_one_that_fails(b
     assert bench.run(bench.matrix("--slurm", "--nodes=2")).code == 1
 
 
+@pytest.mark.e2e
 def test_a_triage_goes_to_the_cluster_that_the_red_run_used(bench):
     where = ["--project", bench.directory / "project.toml", "--runtime=host", *bench.check]
     for name, commit in (("green", bench.commits[2]), ("red", bench.culprit)):

@@ -265,7 +265,9 @@ def test_a_benchmark_that_does_more_work_is_no_slowdown(repo):
     assert ran.result["change"]["ratio"] == pytest.approx(1.5)
 
 
-@pytest.mark.parametrize(("breaks_a", "breaks_b", "tests_b"), [(4, 1, 2), (1, 2, 4)])
+@pytest.mark.parametrize(
+    ("breaks_a", "breaks_b", "tests_b"), [(4, 1, 2), pytest.param(1, 2, 4, marks=pytest.mark.e2e)]
+)
 def test_a_test_that_is_added_late_gets_its_own_culprit(repo, breaks_a, breaks_b, tests_b):
     def test_of(name):
         case = f" def test_{name}(self): self.assertEqual(open('{name}').read(), 'good')\n"

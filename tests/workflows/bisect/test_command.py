@@ -7,6 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from tests.support import in_process
 from tests.support.commands import STACKBISECT, Ran, stackbisect
 from tests.support.repositories import Repo, snapshot
 
@@ -54,7 +55,9 @@ REFUSED = [
 
 @pytest.mark.parametrize(("arguments", "said"), REFUSED, ids=[" ".join(it) for it, _ in REFUSED])
 def test_bad_input_is_refused_before_anything_is_built(repo, tmp_path, arguments, said):
-    ran = stackbisect("bisect", *arguments, "--build", f"touch {tmp_path}/built", cwd=repo.path)
+    ran = in_process.stackbisect(
+        "bisect", *arguments, "--build", f"touch {tmp_path}/built", cwd=repo.path
+    )
     assert ran.code == 2
     assert all(text in ran.text for text in said)
     assert len(ran.text.splitlines()) == 2

@@ -53,7 +53,7 @@ class Adder:
 
     def matrix(self, cells, *flags, more="", runtime="host"):
         arguments = [*self.arguments(cells, more, runtime), "--run", "./adder", *flags]
-        return stackbisect(*arguments, out=self.directory / "run")
+        return in_process.stackbisect(*arguments, out=self.directory / "run")
 
 
 @pytest.fixture

@@ -114,7 +114,7 @@ def test_a_python_without_torch_runs_nothing_and_does_not_pass(tmp_path):
 )
 def test_bad_input_is_refused_with_nothing_written(tmp_path, arguments, words):
     (tmp_path / "mine.py").write_text("mine")
-    ran = stackbisect("probe", *arguments, cwd=tmp_path)
+    ran = in_process.stackbisect("probe", *arguments, cwd=tmp_path)
     assert (ran.code, words in ran.text) == (2, True)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
 
