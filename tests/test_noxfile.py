@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from stackbisect.cli.main import COMMANDS
+from tests.support.manual import typed
 from tests.support.repositories import Repo
 
 ROOT = Path(__file__).parent.parent
@@ -18,8 +20,14 @@ def test_a_session_keeps_the_exit_code_the_directory_and_the_users_python(tmp_pa
     repo.line(3, {})
     nox = [sys.executable, "-m", "nox", "-f", ROOT / "noxfile.py", "-s", "bisect", "--"]
     check = f"command -v python3 > {tmp_path}/python"
-    ran = subprocess.run([*nox, "HEAD~2", "HEAD", "--run", check], cwd=repo.path)
+    env = os.environ | {"PIP_COMPILE": "0"}  # Half of the time of the installation.
+    ran = subprocess.run([*nox, "HEAD~2", "HEAD", "--run", check], cwd=repo.path, env=env)
     assert ran.returncode == 4
+    fill = {"COMMAND": "bisect", "ARGUMENTS": "--help"}
+    assert (
+        "usage: stackbisect bisect"
+        in typed("nox -s COMMAND -- ARGUMENTS", fill=fill, cwd=ROOT).text
+    )
     assert (tmp_path / "python").read_text().strip() == shutil.which("python3")
     (packages,) = ROOT.glob(".nox/bisect/lib/*/site-packages")
     pins = {line.split()[0] for line in (ROOT / "constraints.txt").read_text().splitlines()}

@@ -8,6 +8,7 @@ import pytest
 from stackbisect.cli.main import main
 from tests.support.in_process import apart
 from tests.support.libcuda import pretend_driver
+from tests.support.manual import typed
 from tests.support.nvidia import H100, SPLIT_A100
 from tests.support.schemas import validate
 
@@ -110,11 +111,12 @@ def test_windows_files_are_refused_as_such(inspect, tmp_path, flags):
         assert "for Linux" in output
 
 
-def test_a_dll_beside_a_linux_library_is_noted_and_a_launcher_is_not(inspect, samples, tmp_path):
+def test_a_dll_beside_a_linux_library_is_noted_and_a_launcher_is_not(samples, tmp_path):
     members = {"q.so": samples["whole.so"].read_bytes(), "q.dll": _DLL, "cli.exe": _DLL}
-    status, output = inspect(_wheel(tmp_path / "q.whl", members), "--gpu", "V100")
-    assert status == 0
-    assert "Windows files are not read: q.dll." in output
+    _wheel(tmp_path / "horovod.whl", members)
+    ran = typed("stackbisect inspect horovod.whl --gpu A100", cwd=tmp_path)
+    assert ran.code == 0 and "all 5 kernels have ready-to-run code for A100" in ran.unwrapped
+    assert "Windows files are not read: q.dll." in ran.text
 
 
 def test_a_wheel_with_a_library_for_each_cuda_names_the_one_that_runs(inspect, samples, tmp_path):

@@ -9,7 +9,8 @@ from markdown_it import MarkdownIt
 from tests.support.shell_lines import commands_in
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README, TUTORIAL = ROOT / "README.md", ROOT / "docs/start.md"
+PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
 _SHELLS = ("sh", "bash", "console")
 
 

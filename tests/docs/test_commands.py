@@ -1,4 +1,7 @@
-"""Runs each command of the docs and of `--help` that needs only git and a shell."""
+"""Runs each command of the guides and of `--help` that needs only git and a shell.
+
+test_coverage.py sees to those of the README and the tutorial.
+"""
 
 import json
 import re
@@ -10,7 +13,7 @@ import pytest
 
 from stackbisect.cli.examples import EXAMPLES, examples_of
 from stackbisect.model.errors import UsageError
-from tests.docs.pages import PAGES, commands_of
+from tests.docs.pages import PAGES, README, TUTORIAL, commands_of
 from tests.support.cells import Tiny
 from tests.support.in_process import stackbisect
 from tests.support.repositories import Repo
@@ -57,7 +60,7 @@ def chosen():
         it.arguments
         for page in PAGES
         for it in commands_of(page)
-        if page.name != "start.md" and it.words[0] == "stackbisect" and it.arguments[1:]
+        if page not in (README, TUTORIAL) and it.words[0] == "stackbisect" and it.arguments[1:]
     ]
     lines += [words[1:] for command in EXAMPLES for words in commands_in(examples_of(command))]
     for line in sorted({shlex.join(it) for it in lines if it[0] != "COMMAND" and runs_here(it)}):

@@ -2,7 +2,7 @@ import os
 import re
 import subprocess
 
-from tests.docs.pages import ROOT, blocks
+from tests.docs.pages import TUTORIAL, blocks
 from tests.support.repositories import IDENTITY
 from tests.support.starters import with_the_commands_on_path
 
@@ -11,7 +11,7 @@ END_OF_A_BLOCK = "=== the end of a block ==="
 
 def test_the_walkthrough_runs_as_it_stands_and_prints_what_it_shows(tmp_path, empty_cache):
     script, shown = "", []
-    for block in blocks(ROOT / "docs/start.md", "sh", "text"):
+    for block in blocks(TUTORIAL, "sh", "text"):
         if block.info == "sh":
             script += f"{block.content}echo '{END_OF_A_BLOCK}'\n"
             shown.append([])

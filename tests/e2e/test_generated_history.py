@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.commands import stackbisect
 from tests.support.horovod import SUMMED, edited, horovod_repository
+from tests.support.manual import typed
 
 pytestmark = pytest.mark.e2e
 
@@ -11,15 +12,15 @@ GLOO = "horovod/common/ops/gloo_operations.cc"
 AVERAGING = "postscale_factor /= process_set.controller->GetSize();"
 REPRODUCER = """import torch, horovod.torch as hvd
 hvd.init()
-assert hvd.size() == 3
+assert hvd.size() == 4
 mean = hvd.allreduce(torch.tensor([float(hvd.rank())])).item()
-assert mean == 1, f"the mean of the ranks is {mean}"
+assert mean == 1.5, f"the mean of the ranks is {mean}"
 """
 
 
 @pytest.fixture(scope="module")
 def history(cache_for_tests, tmp_path_factory):
-    """Returns the flags that name it, and its culprit. One commit on the way does not build."""
+    """Returns its path and its culprit. One commit on the way does not build."""
     repo = horovod_repository(tmp_path_factory.mktemp("history") / "horovod")
     setup = (repo.path / "setup.py").read_text()
     changes = {
@@ -28,12 +29,14 @@ def history(cache_for_tests, tmp_path_factory):
         3: {GLOO: edited(repo.path / GLOO, AVERAGING, "")},
     }
     commits = repo.line(6, changes)
-    return ["start", "HEAD", "--repo", repo.path, "--runtime", "conda"], commits[3]
+    return repo.path, commits[3]
 
 
 def test_training_on_two_ranks_blames_the_commit(history, tmp_path):
-    where, culprit = history
-    ran = stackbisect("bisect", *where, out=tmp_path / "out")
+    path, culprit = history
+    ran = stackbisect(
+        "bisect", "start", "HEAD", "--repo", path, "--runtime=conda", out=tmp_path / "out"
+    )
     assert (ran.code, ran.blamed, ran.result["probe"]) == (0, [culprit], "gradient-average")
     assert SUMMED in ran.text
     assert ran.result["symptom"]["evidence"][0]["rows"] == [
@@ -42,11 +45,14 @@ def test_training_on_two_ranks_blames_the_commit(history, tmp_path):
     ]
 
 
-def test_the_users_own_script_on_three_ranks_blames_it_too(history, tmp_path):
-    where, culprit = history
-    (script := tmp_path / "repro.py").write_text(REPRODUCER)
-    ran = stackbisect(
-        "bisect", *where, "--script", script, "--ranks", 3, "--no-explain", out=tmp_path / "out"
+def test_the_users_own_script_on_four_ranks_blames_it_too(history, tmp_path):
+    path, culprit = history
+    (tmp_path / "repro.py").write_text(REPRODUCER)
+    ran = typed(
+        "stackbisect bisect GOOD BAD --repo ~/horovod --script repro.py --ranks 4",
+        "--no-explain",
+        fill={"GOOD": "start", "BAD": "HEAD", "~/horovod": path},
+        cwd=tmp_path,
     )
     assert (ran.code, ran.blamed) == (0, [culprit])
-    assert "the mean of the ranks is 3.0" in ran.text
+    assert "the mean of the ranks is 6.0" in ran.text

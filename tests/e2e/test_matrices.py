@@ -4,6 +4,7 @@ import pytest
 
 from stackbisect.system.host import detect_host
 from tests.support.commands import stackbisect
+from tests.support.manual import typed
 
 pytestmark = pytest.mark.e2e
 
@@ -42,8 +43,6 @@ def test_a_cuda_cell_in_docker(on_docker, tmp_path):
 
 
 def test_the_release_matrix_builds_with_cuda_13_and_torch_2(tmp_path):
-    ran = matrix(
-        tmp_path / "out", "--matrix", "release", "--cell", "cuda13.0*", "--runtime", "conda"
-    )
+    ran = typed("stackbisect matrix v0.28.1 --matrix release", "--cell=cuda13.0*", cwd=tmp_path)
     assert_cuda_cell_passes(ran)
     assert "c++17" in ran.result["cells"][0]["fixups"]

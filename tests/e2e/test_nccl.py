@@ -10,6 +10,7 @@ from stackbisect.probes.nccl_loaded import NcclLoaded
 from tests.small_nccl.history import SOURCE, cell_flags, change, nccl_repository, project_flags
 from tests.support.commands import stackbisect
 from tests.support.horovod import built_horovod, releases
+from tests.support.manual import typed
 
 pytestmark = pytest.mark.e2e
 
@@ -42,8 +43,10 @@ def ignoring_the_gpus(repo):
 def test_nccls_commits_are_bisected_under_torch_alone(tmp_path):
     repo = nccl_repository(tmp_path / "nccl")
     commits = repo.line(4, {2: ignoring_the_gpus(repo)})
-    flags = ["--project", "nccl", "--repo", repo.path, "--runtime", "conda"]
-    ran = stackbisect("bisect", "start", "HEAD", *flags, "--no-explain", out=tmp_path / "out")
+    repo.git("tag", "v2.25.1-1", "start")
+    repo.git("tag", "v2.26.2-1")
+    added = [f"--repo={repo.path}", "--no-explain"]
+    ran = typed("stackbisect bisect v2.25.1-1 v2.26.2-1 --project nccl", *added, cwd=tmp_path)
     assert (ran.blamed, ran.result["probe"]) == ([commits[2]], "kernel-coverage")
     assert {build["project"] for build in ran.events("build-ended")} == {"nccl"}
     assert "torch calls the cell's NCCL, 2.99.7" in ran.text

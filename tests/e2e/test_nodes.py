@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.commands import stackbisect
 from tests.support.kubernetes.cluster import running_kubernetes
+from tests.support.manual import typed
 from tests.support.sshd import TORCH, Host
 from tests.support.venvs import site_of, user_venv
 
@@ -77,9 +78,10 @@ class TestOverSsh:
         ran = nodes("--env=BAD_CORE=gpu3", "--rounds=2")
         assert (ran.code, named(ran)) == (1, [("gpu3", "node/matmul", "wrong")])
 
-    def test_the_whole_link_of_a_node(self, fleet, nodes):
+    def test_the_whole_link_of_a_node(self, fleet, tmp_path):
         shape(lambda *argv: fleet.run("gpu2", f"PATH=/usr/sbin:$PATH {' '.join(argv)}"))
-        ran = nodes()
+        ran = typed("stackbisect nodes --ssh 'gpu[1-4]'", cwd=tmp_path, env=fleet.variables)
+        assert "faulty: At fault among 4 nodes: gpu2" in ran.text
         assert named(ran) == [("gpu2", "node/allreduce", "slow")]
         assert ran.result["culprits"][0]["differences"][0]["name"] == "eth0 shaping"
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.commands import stackbisect
+from tests.support.manual import typed
 
 pytestmark = pytest.mark.e2e
 
@@ -26,8 +27,9 @@ def test_the_release_that_summed_gradients_is_a_no_go_with_its_culprit_named(tmp
     assert "the culprit is v0.24.0" in ran.text
 
 
-def test_its_fix_is_incomplete_on_the_gpu_matrix_without_a_gpu(tmp_path):
-    ran = qualify(tmp_path / "out", "v0.24.2")
+def test_a_sound_release_is_incomplete_on_the_gpu_matrix_without_a_gpu(tmp_path):
+    no_gpu = {"CUDA_VISIBLE_DEVICES": ""}
+    ran = typed("stackbisect qualify v0.28.1 --baseline v0.28.0", cwd=tmp_path, env=no_gpu)
 
     assert (ran.code, ran.result["outcome"]) == (4, "incomplete")
     blocking = [check for check in checks(ran) if check["blocks"]]
@@ -35,7 +37,7 @@ def test_its_fix_is_incomplete_on_the_gpu_matrix_without_a_gpu(tmp_path):
     assert "this host has no GPU" in ran.text
 
 
-def test_its_fix_is_a_go_on_the_cpu_matrix_and_can_be_the_next_baseline(tmp_path):
+def test_the_mended_release_is_a_go_on_the_cpu_matrix_and_can_be_the_next_baseline(tmp_path):
     ran = qualify(tmp_path / "out", "v0.24.2", "--matrix", "cpu")
 
     assert (ran.code, ran.result["outcome"]) == (0, "go")

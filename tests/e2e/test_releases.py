@@ -2,9 +2,11 @@
 
 import pytest
 
+from tests.docs.pages import ROOT
 from tests.support.commands import stackbisect
 from tests.support.horovod import CPU_CELL
 from tests.support.libcuda import pretend_driver
+from tests.support.manual import typed
 from tests.support.nvidia import V100
 
 pytestmark = pytest.mark.e2e
@@ -55,12 +57,12 @@ def assert_finds_the_line(ran):
 
 
 def test_the_headline_command_finds_the_line_of_0_24_0_and_a_repeat_builds_nothing(tmp_path):
-    command = ["bisect", "v0.23.0", "v0.24.1", *RELEASES, "--runtime", "conda"]
     # The budget is lifted so that a loaded machine cannot fail the test.
-    first = stackbisect(*command, "--explain-time", 3000, out=tmp_path / "first")
+    first = typed("nox -s bisect -- v0.23.0 v0.24.1", "--explain-time=3000", cwd=ROOT)
     assert_blames_the_device_link(first)
     assert_finds_the_line(first)
-    again = stackbisect(*command, "--no-explain", out=tmp_path / "again")
+    flags = [*RELEASES, "--runtime=conda", "--no-explain"]
+    again = stackbisect("bisect", "v0.23.0", "v0.24.1", *flags, out=tmp_path / "again")
     assert (labels(again), again.result["builds"]) == (["v0.24.0"], 0)
 
 
@@ -78,8 +80,7 @@ def test_a_driver_without_its_jit_compiler_refuses_the_kernels_of_0_24_0(
 
 
 def test_the_fix_is_0_24_2(tmp_path):
-    flags = ["--find", "fix", "--no-explain", *RELEASES, "--runtime", "conda"]
-    ran = stackbisect("bisect", "v0.24.1", "v0.28.1", *flags, out=tmp_path / "out")
+    ran = typed("stackbisect bisect v0.24.1 v0.28.1 --find fix", "--no-explain", cwd=tmp_path)
     assert (ran.code, labels(ran)) == (0, ["v0.24.2"])
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from stackbisect.storage.cache.files import cache_directory
 from tests.executors.slurm.bench import Bench
 from tests.support.horovod import (
     CPU_CELL,
@@ -11,6 +12,7 @@ from tests.support.horovod import (
     edited,
     horovod_repository,
 )
+from tests.support.manual import typed
 from tests.support.slurm import skip_if_pmix_did_not_load
 
 pytestmark = pytest.mark.e2e
@@ -27,13 +29,23 @@ def test_a_bisection_across_nodes_survives_a_job_cancelled_under_it(bench, clust
     repo.commit({"docs/note.txt": "before"})
     culprit = repo.commit({OPTIMIZER: edited(repo.path / OPTIMIZER, *SUM_FOR_AVERAGE)})
     repo.commit({"docs/note.txt": "after"})
-    where = ["--repo", repo.path, "--cell", CPU_CELL, "--slurm", "--nodes=2", "--jobs=2"]
-    command = ["bisect", "start", "HEAD", "--probe=gradient-average", *where, "--no-explain"]
-    with bench.started([*command, "--out", bench.out]) as process:
+    earlier = {*cache_directory("runs").glob("*/")}
+
+    def cancel_a_job(process):
         assert any("gradient-average failed" in line for line in process.stdout)
-        cluster.wait_until(lambda: list(bench.out.glob("logs/*/*/launch-*/*.events")), 1800)
+        (run,) = {*cache_directory("runs").glob("*/")} - earlier
+        cluster.wait_until(lambda: list(run.glob("logs/*/*/launch-*/*.events")), 1800)
         cluster.run("scancel", "--me")
-        ran = bench.finish(process)
+
+    ran = typed(
+        "stackbisect bisect GOOD BAD --slurm --nodes 2",
+        *(f"--repo={repo.path}", f"--cell={CPU_CELL}", "--probe=gradient-average"),
+        *("--jobs=2", "--no-explain"),
+        fill={"GOOD": "start", "BAD": "HEAD"},
+        cwd=bench.directory,
+        env=bench.env,
+        meanwhile=cancel_a_job,
+    )
     assert (ran.code, ran.blamed) == (0, [culprit])
     assert "was cancelled; trying again" in ran.text
     seen = [trial["observation"] for trial in ran.events("trial-ran")]

@@ -3,11 +3,14 @@
 import pytest
 
 from tests.support.horovod import OPTIMIZER, SUM_FOR_AVERAGE
+from tests.support.manual import typed
 from tests.support.planted import MPI_OPS, assert_a_clean_stack_passes, assert_each_fault_is_named
 from tests.support.stacks import checks_of, with_verdict
 
+on_ranks = pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.e2e)])
 
-@pytest.mark.parametrize("ranks", [2, 4])
+
+@on_ranks
 def test_a_clean_stack_passes(stack, mpirun, ranks):
     ran = assert_a_clean_stack_passes(stack, ranks, "gloo")
     proof = checks_of(ran)["allreduce/sum"]["proof"]
@@ -21,7 +24,7 @@ def test_a_clean_stack_passes(stack, mpirun, ranks):
     assert "OMPI_COMM_WORLD_RANK" in str(leaked["rows"]) and "HOME" not in str(leaked["rows"])
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@on_ranks
 def test_each_check_names_its_planted_fault(stack, mpirun, ranks):
     checks = checks_of(assert_each_fault_is_named(stack, ranks, "gloo"))
     summed = f"updates are {ranks}.0x too large on {ranks} ranks: summed, not averaged"
@@ -68,7 +71,7 @@ def test_an_import_error_is_that_of_horovods_checks_alone(stack):
 def test_a_torch_without_numpy_or_horovod_passes(stack):
     stack.remove_horovod()
     (stack.site / "numpy.py").write_text("raise ModuleNotFoundError(name='numpy')")
-    ran = stack.probe()
+    ran = typed("stackbisect probe", cwd=stack.directory, first=stack.directory)
     assert (ran.code, ran.result["gaps"]) == (0, [])
     assert {"ddp/broadcast-optimizer", "torch/alltoall-single"} <= with_verdict(ran, "pass")
     assert ran.text.count("Horovod is not installed") == 1 and "collective/join" not in ran.text

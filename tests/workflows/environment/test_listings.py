@@ -13,6 +13,7 @@ from uv import find_uv_bin
 from stackbisect.runtimes.packages.installers import install_conda, solve_conda
 from stackbisect.runtimes.packages.resolve import usable_glibc
 from tests.support.in_process import stackbisect
+from tests.support.manual import typed
 from tests.support.overlays import (
     install,
     install_editable,
@@ -313,19 +314,14 @@ mdurl 0.1.2 0.1.2            toml 0.10.2 0.10.2
 
 
 @pytest.mark.e2e
-def test_two_real_freezes_and_a_script_name_the_package_and_its_release(tmp_path, monkeypatch):
+def test_two_real_freezes_and_a_script_name_the_package_and_its_release(tmp_path):
     words = REAL.split()
-    for file, versions in (("2021.txt", words[1::3]), ("2024.txt", words[2::3])):
+    for file, versions in (("good.txt", words[1::3]), ("bad.txt", words[2::3])):
         pins = map("==".join, zip(words[::3], versions, strict=True))
         write(tmp_path, {file: "\n".join(pins)})
     script = "import itsdangerous as signing\nassert hasattr(signing, 'json'), 'it cannot sign'\n"
-    monkeypatch.chdir(write(tmp_path, {"repro.py": script}))
-    nowhere = {"COUNT": "1", "KEY_0": f"url.{tmp_path}/.insteadOf", "VALUE_0": "https://"}
-    for name, value in nowhere.items():  # So its files are searched, and not its repository.
-        monkeypatch.setenv(f"GIT_CONFIG_{name}", value)
-    ran = stackbisect(
-        "compare", "2021.txt", "2024.txt", "--script", "repro.py", *QUICK, out=tmp_path / "out"
-    )
+    here = write(tmp_path, {"repro.py": script})
+    ran = typed("stackbisect compare good.txt bad.txt --script repro.py", cwd=here)
     assert len(ran.result["differences"]) == 32 and ran.result["unvaried"] == []
     assert (ran.code, names(ran)) == (0, ["itsdangerous"])
     assert [it["label"] for it in ran.result["culprits"]] == ["itsdangerous 2.1.0"]

@@ -1,11 +1,15 @@
 import uuid
+from contextlib import closing
 from pathlib import Path
 
+import docker
 import pytest
 
 from tests.runtimes.docker.stand_ins import company_base
 from tests.runtimes.docker.tiny_project import ODD, make_tiny_project
+from tests.support import in_process
 from tests.support.commands import stackbisect
+from tests.support.manual import typed
 
 CUDA_FROM_SOURCE = 'cuda = "11.3"\ngpu = "V100"\nnccl = { directory = "nccl" }'
 GREETING_WITH_NCCL = "hello from v1 nccl for -gencode=arch=compute_70,code=sm_70"
@@ -137,6 +141,17 @@ def test_prune_removes_the_chosen_images_and_never_the_users(on_docker, tiny, ce
     on_docker.command("rmi", theirs)
 
 
+@pytest.mark.e2e
+def test_prune_alone_removes_all_our_images(own_daemon, on_docker, tiny, cell):
+    """On a daemon of its own, as the other tests still need theirs."""
+    name = built("v1", *tiny.flags(cell))
+    with closing(docker.DockerClient(own_daemon.host, timeout=600)) as own:
+        own.images.load(on_docker.client.images.get(name).save(named=name))
+        assert own.images.list(name)
+        ran = typed("stackbisect images prune", env={"DOCKER_HOST": own_daemon.host})
+        assert (ran.code, own.images.list(name)) == (0, [])
+
+
 def test_prune_removes_what_a_failed_build_left(on_docker, tiny, cell, tmp_path):
     flags, mark = tiny.flags(cell), uuid.uuid4().hex
     environment = built(*flags)
@@ -177,5 +192,7 @@ def test_a_revision_that_does_not_build_is_named_with_its_log(tiny, cell):
     ],
 )
 def test_bad_input_gets_one_message(tmp_path, arguments, code, complaint):
-    ran = stackbisect("images", *arguments, env={"DOCKER_HOST": f"unix://{tmp_path}/none"})
+    ran = in_process.stackbisect(
+        "images", *arguments, env={"DOCKER_HOST": f"unix://{tmp_path}/none"}
+    )
     assert (ran.code, complaint in ran.text) == (code, True)

@@ -29,6 +29,7 @@ from tests.support.job_logs import (
     log_of,
     watchdog_lines,
 )
+from tests.support.manual import typed
 from tests.support.schemas import validate
 from tests.support.venvs import user_venv
 
@@ -586,10 +587,10 @@ def test_a_job_on_one_node_did_not_fall_back_in_a_way_that_matters(compared):
     assert meanings(found)[0] == "the number of nodes went from 3 to 1"
 
 
-def test_a_first_log_without_nccls_lines_does_not_hide_who_failed(tmp_path):
-    good, bad = write_logs(tmp_path, log_of(BAD, raises(3, OOM)))
+def test_a_first_log_without_nccls_lines_does_not_hide_who_failed(tmp_path, empty_cache):
+    good, _ = write_logs(tmp_path, log_of(BAD, raises(3, OOM)))
     good.write_text("step 1\nstep 2\n")
-    ran = in_process.stackbisect("compare", good, bad, out=tmp_path / "out")
+    ran = typed("stackbisect compare good.log bad.log", cwd=tmp_path)
     assert ran.result["headline"].startswith("rank 3 on node7 failed first")
     assert "set up alike" not in ran.result["reason"]
     assert "good.log has no NCCL INFO lines" in ran.unwrapped
