@@ -31,6 +31,8 @@ def test_the_command_blames_the_commit_that_sums(repo, tmp_path):
     assert {name.partition("/")[0] for name in ran.result["also_differ"]} == {"training"}
     assert "cpu-only" in [fixup["name"] for fixup in ran.result["fixups"]]
     assert len(list((ran.out / "logs").glob("*-checks-*.log"))) == 2
+    at_start = {it["probe"] for it in ran.events("trial-ran") if it["label"] == "start"}
+    assert "allreduce/sum" not in at_start
 
 
 def test_a_command_in_the_checkout_imports_the_built_horovod(repo, tmp_path):

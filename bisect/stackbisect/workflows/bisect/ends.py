@@ -1,4 +1,4 @@
-"""Runs each probe at the two ends of the range, and chooses the one to search with."""
+"""Runs the probes at the two ends of the range, and chooses the one to search with."""
 
 import shlex
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from stackbisect.journal.events.bisection import ProbeChosen
 from stackbisect.journal.events.trials import TrialRan
 from stackbisect.model.errors import InfraError, UsageError
 from stackbisect.model.observation import Obstacle, Verdict
+from stackbisect.model.wording import count
 from stackbisect.probes.base import Probe
 from stackbisect.probes.kernel_load import on_equal_terms, paired, was_overruled
 from stackbisect.probes.training import Training
@@ -37,6 +38,13 @@ class Ends:
             return should_fail.verdict.is_failure
         return any(should_pass.has(it) is False for it in should_fail.findings)
 
+    @property
+    def seconds(self) -> float:
+        """What it costs at both ends. A check of the suite has its share of a launch, and only the
+        failing end's launch is sure to be shared by all."""
+        passing = self.failing if self.probe.traits.in_suite else self.passing
+        return passing.seconds + self.failing.seconds
+
 
 def check_ends(
     context: RunContext,
@@ -52,29 +60,7 @@ def check_ends(
     context.progress.say("checking both ends")
     if trials.jobs > 1 and not context.spec.build_command:
         trials.build(order, _BUILD_TRIES_AT_AN_END)
-    suite: list[Ends] = []
-    for number, probe in enumerate(paired(probes)):
-        # One after the other: failures are read against the passing end's output, and the user's
-        # build of one end may replace that of the other.
-        one_of_many = probe.traits.in_suite and len(probes) > _SHOWN_IN_FULL
-        later = probes[number + 1 :]
-        if isinstance(probe, Training) and not probe.reference:
-            probe, _ = trials.record_reference(probe, order[0], _BUILD_TRIES_AT_AN_END)
-        ran: list[TrialRan] = []
-        for end in order:
-            ran += trials.run(probe, [end], _BUILD_TRIES_AT_AN_END, later, one_of_many)
-            if end == order[-1] or was_overruled(ran[0].observation):
-                probe = on_equal_terms(probe, [it.observation for it in ran])
-        for trial in ran if one_of_many and not all(map(_is_uneventful, ran)) else ():
-            trials.show(trial)
-        suite.append(Ends(probe, *ran))
-        failed_builds = (build and build.failure for build in map(trials.runner.built, order))
-        if any(failed_builds) or any(trial.log and not trial.ran for trial in ran):
-            break  # A failed build fails every probe alike.
-    trials.printer.sum_up()
-    if len(suite) > _SHOWN_IN_FULL:
-        trials.printer.show_totals([ends.passing for ends in suite])
-        trials.printer.show_totals([ends.failing for ends in suite])
+    suite = _Comparison(context, trials, paired(probes), order).run()
     chosen = choose_probe(suite)
     raise_if_check_is_broken(chosen, context.source.origin.local)
     others = [ends.probe.name for ends in suite if ends.differ and ends is not chosen]
@@ -83,6 +69,91 @@ def check_ends(
         also = f"; the ends also differ in {', '.join(others)}" if others else ""
         context.progress.say(f"searching with {chosen.probe.name}{also}")
     return chosen
+
+
+class _Comparison:
+    """Runs probes at the two ends.
+
+    Of many checks of the suite, only one that fails at the failing end can tell the ends apart. So
+    the others run at the passing end only if nothing else does, when a metric or a rare failure may
+    be sought with any of them.
+    """
+
+    def __init__(
+        self, context: RunContext, trials: Trials, probes: Sequence[Probe], order: Sequence[str]
+    ) -> None:
+        self._say, self._trials, self._probes = context.progress.say, trials, probes
+        self._order, self._is_long = order, len(probes) > _SHOWN_IN_FULL
+        self._at_failing_end: dict[str, TrialRan] = {}
+        self._compared: dict[str, Ends] = {}
+        self._lacks_a_build = False
+
+    def run(self) -> list[Ends]:
+        """Returns the probes that ran at both ends, in the order given."""
+        self._run_at_failing_end([it for it in self._probes if self._is_one_of_many(it)])
+        spared = {name for name, it in self._at_failing_end.items() if _is_uneventful(it)}
+        self._compare([it for it in self._probes if it.name not in spared])
+        if not (self._lacks_a_build or any(it.differ for it in self._compared.values())):
+            self._compare([it for it in self._probes if it.name in spared])
+        first = self._probes[0]
+        if self._lacks_a_build and first.name not in self._compared:
+            self._compared.clear()  # A failed build fails every probe alike: the first will do.
+            self._compare([first])
+        suite = [self._compared[it.name] for it in self._probes if it.name in self._compared]
+        self._trials.printer.sum_up()
+        if self._is_long and not self._lacks_a_build:
+            self._show_totals(suite)
+        return suite
+
+    def _is_one_of_many(self, probe: Probe) -> bool:
+        return self._is_long and probe.traits.in_suite
+
+    def _run_at_failing_end(self, checks: Sequence[Probe]) -> None:
+        for number, check in enumerate(checks):
+            trial = self._trial(check, self._order[1], checks[number + 1 :])
+            self._at_failing_end[check.name] = trial
+            if self._lacks_a_build:
+                return
+
+    def _compare(self, probes: Sequence[Probe]) -> None:
+        for number, probe in enumerate(probes):
+            later = () if self._lacks_a_build else probes[number + 1 :]
+            self._compared[probe.name] = self._at_both_ends(probe, later)
+            if self._lacks_a_build:
+                return
+
+    def _at_both_ends(self, probe: Probe, later: Sequence[Probe]) -> Ends:
+        # One after the other: failures are read against the passing end's output, and the user's
+        # build of one end may replace that of the other.
+        passing_end, failing_end = self._order
+        if isinstance(probe, Training) and not probe.reference:
+            probe, _ = self._trials.record_reference(probe, passing_end, _BUILD_TRIES_AT_AN_END)
+        passing = self._trial(probe, passing_end, later)
+        if was_overruled(passing.observation):
+            probe = on_equal_terms(probe, [passing.observation])
+        failing = self._at_failing_end.get(probe.name) or self._trial(probe, failing_end, later)
+        if self._is_one_of_many(probe) and not all(map(_is_uneventful, (passing, failing))):
+            self._trials.show(passing)
+            self._trials.show(failing)
+        probe = on_equal_terms(probe, [passing.observation, failing.observation])
+        return Ends(probe, passing, failing)
+
+    def _trial(self, probe: Probe, end: str, later: Sequence[Probe]) -> TrialRan:
+        quiet = self._is_one_of_many(probe)
+        (trial,) = self._trials.run(probe, [end], _BUILD_TRIES_AT_AN_END, later, quiet)
+        build = self._trials.runner.built(end)
+        self._lacks_a_build |= bool(build and build.failure) or bool(trial.log and not trial.ran)
+        return trial
+
+    def _show_totals(self, suite: Sequence[Ends]) -> None:
+        spared = [it for name, it in self._at_failing_end.items() if name not in self._compared]
+        self._trials.printer.show_totals([*(ends.failing for ends in suite), *spared])
+        self._trials.printer.show_totals([ends.passing for ends in suite])
+        if spared:
+            self._say(
+                f"  {suite[0].passing.label}: skipped {count(len(spared), 'check')} that found no "
+                f"fault at {spared[0].label}"
+            )
 
 
 def _is_uneventful(trial: TrialRan) -> bool:
@@ -105,7 +176,7 @@ def choose_probe(suite: Sequence[Ends]) -> Ends:
             not (ends.passing.ran and ends.failing.ran),
             ends.probe.traits.static,
             ends.probe.traits.driver_only,
-            ends.passing.seconds + ends.failing.seconds if ends.differ else 0,
+            ends.seconds if ends.differ else 0,
         )
 
     return min(suite, key=preference)

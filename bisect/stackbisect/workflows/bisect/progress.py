@@ -12,6 +12,7 @@ from statistics import median
 from stackbisect.journal.events.trials import TrialRan
 from stackbisect.model.observation import Observation, Verdict
 from stackbisect.model.progress import Progress
+from stackbisect.model.wording import count
 from stackbisect.search.quantities import show
 from stackbisect.system.text import clipped
 
@@ -96,7 +97,7 @@ class TrialPrinter:
         """Prints one line for a revision's trials of many probes."""
         verdicts = Counter(trial.observation.verdict for trial in trials).most_common()
         totals = ", ".join(f"{number} {_VERBS[verdict]}" for verdict, number in verdicts)
-        self._say(f"  {trials[0].label}: of {len(trials)} checks, {totals}")
+        self._say(f"  {trials[0].label}: of {count(len(trials), 'check')}, {totals}")
 
     def sum_up(self) -> None:
         """Prints a line for each revision that was repeated since the last call."""
