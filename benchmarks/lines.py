@@ -51,8 +51,8 @@ class Check:
 class Checked(WeighedDiff):
     corrections = 0
 
-    def __init__(self, commits, weights, check):
-        super().__init__(commits, weights)
+    def __init__(self, commits, suspicion, check):
+        super().__init__(commits, suspicion)
         self._check = check
 
     def cures(self, changes, sure=False):
@@ -104,11 +104,11 @@ def main(repeats):
     for seed in range(repeats):
         draw = random.Random(seed)
         with tempfile.TemporaryDirectory() as directory:
-            commits, weights = generate(Path(directory), draw)
+            commits, suspicion = generate(Path(directory), draw)
         hunks = [edit for file in commits.files for edit in file.edits]
         for name, (ours, theirs) in rows.items():
             check = Check(hunks, draw, *_ROWS[name])
-            narrowing = Narrowing(Checked(commits, weights, check))
+            narrowing = Narrowing(Checked(commits, suspicion, check))
             narrowing.find_cure()
             narrowing.find_causes()
             found = edits_of(change for cause in narrowing.result.causes for change in cause)

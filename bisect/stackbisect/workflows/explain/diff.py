@@ -7,6 +7,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import PurePosixPath
 
@@ -21,6 +22,7 @@ from stackbisect.sources.repository import Repository, is_build_file
 from stackbisect.system.redaction import remember_private_keys
 from stackbisect.workflows.explain.breakage import Breakage
 from stackbisect.workflows.explain.coherence import Coherence
+from stackbisect.workflows.explain.flags import setting_flags_of
 from stackbisect.workflows.explain.names import Ties
 from stackbisect.workflows.explain.trials import PartTrials
 
@@ -112,11 +114,20 @@ class NotInTheFilesError(Exception):
     """The check depends on more than the files: they behave differently in another commit."""
 
 
+@dataclass(frozen=True)
+class Suspicion:
+    """How suspect each edit looks, and the few that the evidence points to, if there are such."""
+
+    weights: Mapping[Edit, float]
+    leads: frozenset[Edit] = frozenset()
+
+
 class WeighedDiff:
     """A diff's changes, the most suspect first."""
 
-    def __init__(self, commits: PartialCommits, weights: Mapping[Edit, float]) -> None:
-        self.commits, self._weights = commits, weights
+    def __init__(self, commits: PartialCommits, suspicion: Suspicion) -> None:
+        self.commits, self._weights = commits, suspicion.weights
+        self._leads = changes_with(commits.files, suspicion.leads)
         self._ties = Ties(set(), {})
 
     def follow(self, ties: Ties) -> None:
@@ -125,13 +136,16 @@ class WeighedDiff:
         self._weights = {it: w * _DEFERRED if it in apart else w for it, w in self._weights.items()}
 
     def others(self, changes: Sequence[Change]) -> list[Change]:
-        rest = self.commits.edits - edits_of(changes)
+        """Returns the rest of the diff. In the whole diff, leads stand apart from their files."""
+        leads = [] if changes else self._leads
+        rest = self.commits.edits - edits_of([*changes, *leads])
         groups = rest.difference(self._ties.other_files), rest.intersection(self._ties.other_files)
-        return self._ranked(
-            [it for each in groups for it in changes_with(self.commits.files, each)]
-        )
+        files = [it for each in groups for it in changes_with(self.commits.files, each)]
+        return [*leads, *self._ranked(files)]
 
     def weight(self, change: Change) -> float:
+        if change in self._leads:  # As much as all the rest, so that they are the first half.
+            return sum(self._weights.values()) / len(self._leads)
         return sum(self._weights[edit] for edit in change.edits)
 
     def split(self, change: Change) -> list[Change]:
@@ -167,7 +181,7 @@ class CulpritDiff(WeighedDiff):
     def __init__(
         self,
         commits: PartialCommits,
-        weights: Mapping[Edit, float],
+        suspicion: Suspicion,
         trials: PartTrials,
         failing: str,
         passing: str,
@@ -175,7 +189,7 @@ class CulpritDiff(WeighedDiff):
         coherence: Coherence | None = None,
         breakage: Breakage | None = None,
     ) -> None:
-        super().__init__(commits, weights)
+        super().__init__(commits, suspicion)
         self._trials, self.sides, self._is_fix = trials, (failing, passing), is_fix
         self.verb = "with only" if is_fix else "without"
         self._judge = trials.judge(failing, passing)
@@ -289,7 +303,7 @@ _COMPILED = re.compile(r"\.(?:c|cc|cpp|cxx|cu|cuh|h|hh|hpp|inc|hip|f90|rs)$")
 _FILE_NAME = re.compile(r"[\w+-]+\.[A-Za-z]\w*")
 _IDENTIFIER = re.compile(r"\b(?=\w{6})[A-Za-z]\w*(?:_\w+|[a-z][A-Z]\w*)")
 _BLANK_OR_COMMENT = re.compile(r"\s*(?:$|#(?:\s|$)|//|/?\*(?:\s|/|$))")
-_MOST_WORDS = 40
+_MOST_WORDS, _MOST_LEADS = 40, 8
 _FILES_OF_A_RARE_WORD = 5
 
 # Each kind of file gets a share of the suspicion, however many lines it has, and a file may be of
@@ -306,7 +320,7 @@ def weigh_edits(
     symptom: Observation | None,
     built: BuildsCompared | None,
     used: Collection[str] = (),
-) -> dict[Edit, float]:
+) -> Suspicion:
     """Returns how suspect each edit looks, going by the symptom and by what changed in the build.
 
     `symptom` was seen at the commit `failing`. `used` are the files that the check imports.
@@ -337,7 +351,9 @@ def weigh_edits(
             [it for it in code if it.path in builders and is_build_file(it.path)],
         ),
     ]
-    return _spread(kinds, rare)
+    settings = (it for f in code if is_build_file(f.path) for it in f.edits if is_code(f, it))
+    leads = setting_flags_of(named_sources, built.flags if built else (), settings)
+    return Suspicion(_spread(kinds, rare), frozenset(leads if len(leads) <= _MOST_LEADS else ()))
 
 
 def is_code(file: FileDiff, edit: Edit) -> bool:

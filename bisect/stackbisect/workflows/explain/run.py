@@ -139,11 +139,11 @@ def _narrow(
         return None
     seen = (it.observation for it in trials.earlier if it.commit == failing)
     symptom = next((it for it in seen if it.verdict.is_failure), None)
-    weights = weigh_edits(mirror, failing, commits.files, symptom, built, used)
+    suspicion = weigh_edits(mirror, failing, commits.files, symptom, built, used)
     imported = [it for it in commits.files if it.path in used]
     coherence = Coherence(mirror, imported, (failing, passing)) if imported else None
     breakage = None if used else Breakage(mirror, commits.files, parent, culprit)
-    subject = CulpritDiff(commits, weights, trials, failing, passing, is_fix, coherence, breakage)
+    subject = CulpritDiff(commits, suspicion, trials, failing, passing, is_fix, coherence, breakage)
     subject.follow(breakage.ties() if breakage else find_ties(mirror, imported, not is_fix))
     narrowing = Narrowing(subject, record, entangled=bool(used))
     try:
