@@ -149,7 +149,7 @@ def test_an_installed_command_finds_the_line_of_horovod(installed, tools, tmp_pa
     ran = typed("stackbisect bisect v0.23.0 v0.24.1", "--explain-time=3000", cwd=empty, **tools)
     assert (ran.code, [it["label"] for it in ran.result["culprits"]]) == (0, ["v0.24.0"])
     assert [it["line"] for it in ran.result["lines"]] == [25, 17]
-    assert (ran.out / "fix.patch").is_file() and not any(empty.iterdir())
+    assert ran.out.parent == empty / "reports" and (ran.out / "fix.patch").is_file()
 
 
 @E2E

@@ -1,5 +1,8 @@
 """The real regression, in Horovod's own releases, compiled with CUDA and NCCL."""
 
+import shutil
+from dataclasses import replace
+
 import pytest
 
 from tests.docs.pages import ROOT
@@ -59,6 +62,7 @@ def assert_finds_the_line(ran):
 def test_the_headline_command_finds_the_line_of_0_24_0_and_a_repeat_builds_nothing(tmp_path):
     # The budget is lifted so that a loaded machine cannot fail the test.
     first = typed("nox -s bisect -- v0.23.0 v0.24.1", "--explain-time=3000", cwd=ROOT)
+    first = replace(first, out=shutil.move(first.out, tmp_path / "first"))  # Out of the checkout.
     assert_blames_the_device_link(first)
     assert_finds_the_line(first)
     flags = [*RELEASES, "--runtime=conda", "--no-explain"]

@@ -2,7 +2,6 @@
 
 import pytest
 
-from stackbisect.storage.cache.files import cache_directory
 from tests.executors.slurm.bench import Bench
 from tests.support.horovod import (
     CPU_CELL,
@@ -29,11 +28,10 @@ def test_a_bisection_across_nodes_survives_a_job_cancelled_under_it(bench, clust
     repo.commit({"docs/note.txt": "before"})
     culprit = repo.commit({OPTIMIZER: edited(repo.path / OPTIMIZER, *SUM_FOR_AVERAGE)})
     repo.commit({"docs/note.txt": "after"})
-    earlier = {*cache_directory("runs").glob("*/")}
 
     def cancel_a_job(process):
         assert any("gradient-average failed" in line for line in process.stdout)
-        (run,) = {*cache_directory("runs").glob("*/")} - earlier
+        (run,) = bench.directory.glob("reports/*/")
         cluster.wait_until(lambda: list(run.glob("logs/*/*/launch-*/*.events")), 1800)
         cluster.run("scancel", "--me")
 
