@@ -20,32 +20,34 @@ _SOURCES = (
     "horovod/torch/*.cc",
 )
 _HEADER, _GUARD = "horovod/common/common.h", "#define HOROVOD_COMMON_H\n"
-_FAULTS = {
+_OPERATIONS = "horovod/common/ops/gloo_operations.cc"
+_DIVISION = "postscale_factor /= process_set.controller->GetSize();"
+_SWITCHED_DIVISION = f"\n#ifndef SCALED_BY_CALLER\n{_DIVISION}\n#endif\n"
+_PROJECT = "project(horovod CXX)\n"
+FAULTS = {
     "python": ("horovod/torch/optimizer.py", "op=Average,", "op=Sum,"),
-    "source": (
-        "horovod/common/ops/gloo_operations.cc",
-        "postscale_factor /= process_set.controller->GetSize();",
-        "",
-    ),
+    "source": (_OPERATIONS, _DIVISION, ""),
+    "cmake": ("CMakeLists.txt", _PROJECT, f"{_PROJECT}add_definitions(-DSCALED_BY_CALLER)\n"),
 }
 
 
 class History:
     """Every change is to code, so that no compiler cache can see through it."""
 
-    def __init__(self, releases: Source, path: Path, seed: int) -> None:
+    def __init__(self, releases: Source, path: Path, seed: int, fault: str) -> None:
         self.path, self._random, self._number = path, random.Random(seed), 0
         releases.check_out(releases.resolve("v0.28.1"), path)
         shutil.rmtree(path / ".git")
         shutil.rmtree(path / "horovod.egg-info")  # A build rewrites it, and git has none.
+        self._replace(_OPERATIONS, _DIVISION, _SWITCHED_DIVISION)  # For CMake to switch off.
         self.git("init", "--quiet")
         self.first = self._commit("Horovod 0.28.1")
         kinds = [kind for kind, number in KINDS.items() for _ in range(number)]
         self._random.shuffle(kinds)
-        guilty = self._random.choice([at for at, kind in enumerate(kinds) if kind in _FAULTS])
+        guilty = self._random.choice([at for at, kind in enumerate(kinds) if kind == fault])
         for at, kind in enumerate(kinds):
             if at == guilty:
-                self._replace(*_FAULTS[kind])
+                self._replace(*FAULTS[kind])
                 self.culprit = self._commit(kind)
             else:
                 self.change(kind)

@@ -101,6 +101,10 @@ class CachedBuilder:
         seen = any(any(builds.glob(f"{name}*")) for name in self._names(commit).values())
         return seen and any(map(is_complete, self._entries(commit).values()))
 
+    def niced(self) -> "CachedBuilder":
+        """Returns a builder of the same builds, which compiles at the lowest priority."""
+        return replace(self, compiler=replace(self.compiler, niced=True))
+
     def is_cached_or_stored(self, commit: str) -> bool:
         """Returns whether the cache or the store has a build that runs on this host."""
         if self.is_built(commit):

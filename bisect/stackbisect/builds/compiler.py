@@ -42,12 +42,14 @@ _KILLED = re.compile(
 _KILLED_STATUSES = (-signal.SIGKILL, 128 + signal.SIGKILL)
 _MOST_COMMAND_CHARACTERS = 50_000_000  # A build's commands are held in memory.
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tcc")
+# A command has a session of its own, and Linux may share the CPUs among sessions first.
+_NICE = ("sh", "-c", '{ echo 19 >/proc/self/autogroup; } 2>/dev/null; exec nice -n 19 "$@"', "sh")
 _WRAPPERS = {"make": "make", "c++": "compiler", "nvcc": "compiler", "nvcc-ccache": "nvcc-ccache"}
 
 
 @dataclass(frozen=True)
 class Compiler:
-    """Runs a recipe in an environment, with `jobs` parallel jobs.
+    """Runs a recipe in an environment, with `jobs` parallel jobs, at the lowest priority if `niced`.
 
     Each build that is killed, as for lack of memory, halves the jobs of those after it.
     """
@@ -56,6 +58,7 @@ class Compiler:
     environment: Environment
     jobs: int
     reads: tuple[Path, ...] = ()
+    niced: bool = False
     _killed: list[Path] = field(default_factory=list, init=False, compare=False)
     _objects_made: list[int] = field(default_factory=list, init=False, compare=False)
 
@@ -93,12 +96,13 @@ class Compiler:
             variables |= scope.variables(variables, [checkout, output, *self.reads])
             argv, writes = scope.keeping_the_hook(argv), [*writes, scope.directory]
         task = Task(
-            [*tracer, *argv],
+            [*(_NICE if self.niced else ()), *tracer, *argv],
             cwd=checkout,
             timeout=self.recipe.timeout,
             env=variables,
             reads=[cache_directory("mirrors"), *self.reads],  # A checkout's objects are there.
             writes=writes,
+            niced=self.niced,
         )
         completed = self.environment.run(task, log, watch)
         raise_if_full(completed, [checkout, output])

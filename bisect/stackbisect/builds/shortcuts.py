@@ -203,6 +203,15 @@ class ShortcutBuilder:
     def source(self) -> Source:
         return self.plain.source
 
+    @property
+    def has_quick_flags(self) -> bool:
+        return self._quick is not None
+
+    def niced(self) -> "ShortcutBuilder":
+        """Returns a builder of the same builds, which compiles at the lowest priority."""
+        quick = self._quick and self._quick.niced()
+        return ShortcutBuilder(self.plain.niced(), quick, self._inputs)
+
     def is_built(self, commit: str) -> bool:
         return any(builder and builder.is_built(commit) for builder in (self.plain, self._quick))
 

@@ -270,6 +270,11 @@ class BuildSection(Section):
     unused: tuple[Glob, ...] = Field(
         default=(), description="Globs of the files that the build does not read."
     )
+    concurrent: bool = Field(
+        default=False,
+        description="The command writes only in its checkout and its output, so that a search may "
+        "build ahead while another build or a probe runs.",
+    )
 
 
 class RunSection(Section):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
+from stackbisect.builds.ahead import BuildsAhead, Wanted
 from stackbisect.builds.builders import Build, Builder, CachedBuilder, InPlaceBuilder, OnPercent
 from stackbisect.builds.compiler import Compiler
 from stackbisect.builds.cpu_features import CpuConsistency
@@ -254,10 +255,14 @@ class Stack:
         return ShortcutBuilder(plain, quick, inputs) if quick or inputs else None
 
     def build(
-        self, builder: Builder | ShortcutBuilder, project: Project, commit: str
+        self,
+        builder: Builder | ShortcutBuilder,
+        project: Project,
+        commit: str,
+        ahead: BuildsAhead | None = None,
     ) -> tuple[Build, Path]:
-        """Builds a revision, and journals it. Returns the build and its log, which may not
-        exist."""
+        """Builds a revision unless that was done `ahead`, and journals it. Returns the build and
+        its log, which may not exist."""
         label = builder.source.label(commit)
         title = f"{project.name} {label}"
         log = self.run.new_log("build", project.name, label, self.cell.id)
@@ -265,7 +270,9 @@ class Stack:
             activity = self._context.progress.activity(f"building {title}")
             spending = self.run.clock.spending(Part.COMPILING)
             with self._context.build_turns, activity as on_percent, spending as span:
-                build = self._unless_it_keeps_failing(builder, commit, log, on_percent)
+                wanted = Wanted(commit, plain=not isinstance(builder, ShortcutBuilder))
+                early = ahead.take(wanted, log) if ahead else None
+                build = early or self._unless_it_keeps_failing(builder, commit, log, on_percent)
                 if not build.compiled:
                     in_place = isinstance(builder, InPlaceBuilder)
                     span.part = Part.REST if in_place else Part.CACHED_BUILDS

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from stackbisect.builds.ahead import BuildsAhead, Wanted
 from stackbisect.builds.builders import Build, Builder, CachedBuilder, InPlaceBuilder
 from stackbisect.builds.cmake_tests import relocate_tests
 from stackbisect.builds.isolation.installs import Footprint, Uninstaller, why_builds_repeat
@@ -45,6 +46,7 @@ from stackbisect.runner.stack import Stack, observation_of
 from stackbisect.sources.check.overlay import Overlay
 from stackbisect.sources.diffs import changed_files
 from stackbisect.storage.cache.files import cache_directory, remove_tree
+from stackbisect.system.host import has_room_for_a_second_build
 from stackbisect.system.process import EarlierLines, Excerpting
 
 Reading = Callable[[Observation, str], Observation]
@@ -73,7 +75,11 @@ def open_runner(context: RunContext, cell: Cell, run: RunDirectory) -> Iterator[
     if context.spec.gpus and not (cell.cuda or cell.any_gpu):
         context.progress.say(f"warning: {cell.id} has no CUDA, and gets none of --gpus")
     with context.executor.checkouts(run) as work:
-        yield TrialRunner(context, stack, run, work)
+        runner = TrialRunner(context, stack, run, work)
+        try:
+            yield runner
+        finally:
+            runner.end_builds_ahead()
 
 
 class TrialRunner:
@@ -96,6 +102,7 @@ class TrialRunner:
         self._can_install_again = True
         self._last_run: str | None = None
         self.shortcuts: ShortcutBuilder | None = None
+        self.ahead: BuildsAhead | None = None
         self._plain_only: set[str] = set()
         self._distrusted: set[str] = set()
         self._variants: dict[str, str] = {}
@@ -156,6 +163,32 @@ class TrialRunner:
         self._plain_only.add(commit)
         if (build := self.built(commit)) and build.shortcut:
             self.forget(commit)
+
+    def allow_builds_ahead(self) -> None:
+        """Sets `ahead`, if the project and the machine can take two builds at once.
+
+        The runner must then be used by one thread.
+        """
+        plain, recipe = self.builder, self._context.spec.project.build
+        if self.ahead or not (isinstance(plain, CachedBuilder) and recipe and recipe.concurrent):
+            return
+
+        def build(wanted: Wanted, log: Path) -> Build:
+            builder = plain if wanted.plain else self.shortcuts or plain
+            return builder.niced().build(wanted.commit, log, lambda _: None)
+
+        if has_room_for_a_second_build(self._context.host):
+            self.ahead = BuildsAhead(build, self._work)
+
+    def end_builds_ahead(self) -> None:
+        """Cancels the build that is being made ahead, and waits until it has ended."""
+        if self.ahead:
+            self.ahead.close()
+        self.ahead = None
+
+    def as_wanted(self, commit: str) -> Wanted:
+        """Returns the build that the revision's next trial would ask for."""
+        return Wanted(commit, plain=commit in self._plain_only or not self.shortcuts)
 
     def build_as(self, commit: str, variant: str) -> None:
         """Has a revision that was not built before built as this variant of the project."""
@@ -324,7 +357,8 @@ class TrialRunner:
         return build.footprint
 
     def _run_build(self, builder: Builder | ShortcutBuilder, commit: str) -> tuple[Build, Path]:
-        build, log = self.stack.build(builder, self._context.spec.project, commit)
+        ahead = self.ahead if builder is self.builder or builder is self.shortcuts else None
+        build, log = self.stack.build(builder, self._context.spec.project, commit, ahead)
         if self._context.spec.build_command:
             installs = self._installs
             before = (installs.collide, installs.may_collide)
@@ -402,6 +436,9 @@ class TrialRunner:
         excerpting: Excerpting | None,
     ) -> _Seen:
         """Returns what the first probe saw, and keeps what the others saw for their own trials."""
+        if self.ahead:
+            with self._run.clock.spending(Part.COMPILING):
+                self.ahead.make_way()
         probe, label, started = probes[0], self._label(commit), time.monotonic()
         title = probe.name if len(probes) == 1 else f"{len(probes)} checks"
         log = self._run.new_log(title, label, self.stack.cell.id)

@@ -30,7 +30,8 @@ class Task:
     """A command to run in an environment. Paths mean the same inside as outside.
 
     `env` overrides the environment's own variables. The task may write to `cwd` and `writes`, and
-    read `reads`. `gpus` are the UUIDs of the GPUs it gets.
+    read `reads`. `gpus` are the UUIDs of the GPUs it gets. A `niced` task has lowered its own
+    priority, and a container that it runs in must give way to others too.
     """
 
     argv: Sequence[str]
@@ -40,6 +41,7 @@ class Task:
     reads: Sequence[Path] = ()
     writes: Sequence[Path] = ()
     gpus: Sequence[str] = ()
+    niced: bool = False
 
 
 @dataclass(frozen=True)

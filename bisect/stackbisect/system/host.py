@@ -132,8 +132,19 @@ def detect_host() -> Host:
 
 def compile_jobs(host: Host, builds_at_once: int = 1) -> int:
     """Returns how many compilers one build may run without exhausting the cores or the memory."""
-    affordable = min([psutil.virtual_memory().total, *memory_limits()]) // _BYTES_PER_COMPILER
-    return max(1, min(host.cores, affordable) // builds_at_once)
+    return max(1, min(host.cores, _affordable_compilers()) // builds_at_once)
+
+
+def has_room_for_a_second_build(host: Host) -> bool:
+    """Returns whether a build of low priority can run here and hinder nothing else.
+
+    It cannot under a CPU quota, which it would use up whatever its priority.
+    """
+    return _affordable_compilers() >= 2 * host.cores and not any(core_limits())
+
+
+def _affordable_compilers() -> int:
+    return int(min([psutil.virtual_memory().total, *memory_limits()]) // _BYTES_PER_COMPILER)
 
 
 def _cores() -> int:

@@ -21,6 +21,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn, Self
@@ -38,6 +39,7 @@ _SECONDS_TO_END = 4
 _SUBREAPER_PROGRAM = Path(__file__).with_name("subreaper.py")
 
 _cancelled = threading.Event()
+_own_stop: ContextVar[threading.Event | None] = ContextVar("own stop", default=None)
 _idle: list["Subreaper"] = []
 
 LineHandler = Callable[[str], None]
@@ -162,8 +164,18 @@ def cancel_all(cancelled: bool = True) -> None:
         _cancelled.clear()
 
 
+@contextmanager
+def cancelled_by(stop: threading.Event) -> Iterator[None]:
+    """Lets `stop` interrupt this thread alone, as `cancel_all` does every thread."""
+    before = _own_stop.set(stop)
+    try:
+        yield
+    finally:
+        _own_stop.reset(before)
+
+
 def raise_if_cancelled() -> None:
-    if _cancelled.is_set():
+    if _cancelled.is_set() or ((stop := _own_stop.get()) and stop.is_set()):
         raise KeyboardInterrupt
 
 

@@ -25,6 +25,7 @@ HOME = "/run/stackbisect/home"
 _HOME_OPTIONS = "exec,mode=1777"
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CURL_CA_BUNDLE")
 CA_FILE = "/run/stackbisect/ca.pem"
+_FEWEST_CPU_SHARES = 2
 INFINIBAND = Path("/dev/infiniband")
 
 
@@ -53,6 +54,7 @@ class Settings:
     security: Sequence[str] = ()
     host_users: bool = False
     unlimited_memlock: bool = True
+    cpu_shares: int | None = None
     remote: bool = False
     copied: Sequence[Mount] = ()
     volumes: Sequence[Volume] = ()
@@ -92,6 +94,7 @@ def common_settings(
         capabilities=["IPC_LOCK"] * bool(devices) + ["SYS_NICE"] * bool(task.gpus),
         security=["label=disable"] if "selinux" in daemon.security else [],
         host_users="userns" in daemon.security,
+        cpu_shares=_FEWEST_CPU_SHARES if task.niced else None,
     )
 
 
@@ -105,6 +108,7 @@ def host_config(settings: Settings) -> dict[str, Any]:
         "network_mode": "host",
         "log_config": {"type": "none"},
         "shm_size": settings.shared_memory,
+        "cpu_shares": settings.cpu_shares,
         "tmpfs": {HOME: _HOME_OPTIONS},
         "mounts": [
             docker.types.Mount(target, source, "bind", read_only=not writable)
@@ -135,6 +139,7 @@ def shell_line(settings: Settings) -> str:
         "user": [settings.user],
         "group-add": settings.groups,
         "shm-size": [settings.shared_memory],
+        "cpu-shares": [settings.cpu_shares] * bool(settings.cpu_shares),
         "ulimit": ["memlock=-1"] * settings.unlimited_memlock,
         "gpus": [csv_line("device=" + ",".join(settings.gpus))] * bool(settings.gpus),
         "device": settings.devices,

@@ -182,8 +182,8 @@ class Investigation:
         failures = conclusions.counted(len(outages.aside), "failure")
         if outages.interfere:
             notes.append(
-                "Some revisions failed while other trials were running, and passed at other times. "
-                f"So {failures} did not count, and the remaining trials ran one at a time."
+                "Some revisions failed while other trials or builds were running, and passed at "
+                f"other times. So {failures} did not count, and the trials after that ran alone."
             )
         elif outages.aside and outages.waiting is None:
             notes.append(

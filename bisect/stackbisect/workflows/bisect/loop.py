@@ -1,7 +1,7 @@
 """Drives the search of a range: asks it what to try, runs that, and tells it the results."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +31,7 @@ from stackbisect.search.model import (
 from stackbisect.sources.releases import ReleaseOrigin
 from stackbisect.sources.reverts import GitReverts
 from stackbisect.suite.divergence.verdict import DIVERGES
+from stackbisect.workflows.bisect.ahead import Lookahead, build_side_by_side
 from stackbisect.workflows.bisect.cases import (
     WHOLE,
     Focus,
@@ -57,6 +58,7 @@ _CACHE_LOOKUPS = 256  # Each costs a call to git, which would add up on a long h
 _BUILD_TRIES_WHEN_SOUGHT = 2  # Builds can be flaky too.
 _RUNS_TO_SET_A_TEST_ASIDE = 3
 _MOST_SEARCHES = 8
+_LAST_TWO = 2
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,9 @@ class SearchLoop:
         # A whole release is too much to revert.
         can_revert = self._of_commits and not isinstance(context.source.origin, ReleaseOrigin)
         self._reverts = GitReverts(context.source, history) if can_revert else None
+        self._lookahead = None
+        if isinstance(trials.runner, TrialRunner) and not trials.timed:
+            self._lookahead = Lookahead(trials.runner, history.new if can_revert else None)
         self._plain_focus = replace(WHOLE, lost_program=_has_lost_its_program(ends, options))
         if isinstance(ends.probe, Training):
             self._plain_focus = replace(self._plain_focus, divergence=DIVERGES)
@@ -305,12 +310,27 @@ class SearchLoop:
             time.sleep(step.pause)
         for commit in (commits := earlier or step.commits):
             self._prepare(commit, step)
-        self._try(commits, again=bool(earlier) and self._replay.has(key))
+        again = bool(earlier) and self._replay.has(key)
+        self._try(commits, again, replace(step, commits=tuple(commits)))
+
+    def _narrows(self, step: Step) -> bool:
+        """Returns whether the step divides the suspects by the first run of a revision."""
+        is_first = not any(map(self._last_trial, step.commits))
+        return is_first and step.suspects_left > 1 and not self._search.seeks_build
+
+    def _likely_next(self, commit: str) -> Iterator[str]:
+        """Yields what the search tries next if the commit is like the one end, or the other."""
+        for end in (self._ends.passing, self._ends.failing):
+            search, run = self._replayed(), _Run(end, self._trials.patterns.meaning(end))
+            search.record(replace(self._read(run), commit=commit))
+            if isinstance(step := search.decide(), Step) and step.suspects_left > _LAST_TWO:
+                yield from step.commits
 
     def _prepare(self, commit: str, step: Step) -> None:
         """Discards the commit's build, if the step needs a new one.
 
         It does where the build itself is in question, and where a shortcut would confirm an answer.
+        The revision that divides the last two suspects is the culprit or its parent.
         """
         runner, last = self._trials.runner, self._last_trial(commit)
         if last and last.status is Status.BUILD_FAILED:
@@ -318,13 +338,14 @@ class SearchLoop:
         elif last and self._search.seeks_build:
             runner.distrust(commit)
         is_reverted = self._reverts and commit in self._reverts.made
-        if self._of_commits and (is_reverted or step.purpose == CONFIRMING):
+        is_last = step.suspects_left == _LAST_TWO and not last
+        if self._of_commits and (is_reverted or is_last or step.purpose == CONFIRMING):
             runner.build_plainly(commit)
 
     def _last_trial(self, commit: str) -> Trial | None:
         return next((it.whole for it in self._counted[::-1] if it.ran.commit == commit), None)
 
-    def _try(self, commits: tuple[str, ...], again: bool = False) -> None:
+    def _try(self, commits: tuple[str, ...], again: bool = False, step: Step | None = None) -> None:
         """Runs a trial of each commit, and records it with the search.
 
         With `again`, the trials are known to have finished in an earlier attempt, and need no
@@ -334,6 +355,10 @@ class SearchLoop:
         is_first = not any(map(self._last_trial, commits))
         tries = _BUILD_TRIES_WHEN_SOUGHT if self._search.seeks_build and is_first else 1
         crowded = min(len(commits), trials.jobs) > 1 and not trials.timed
+        if self._lookahead and step and self._narrows(step):
+            crowded |= self._lookahead.narrowing(step, lambda: self._likely_next(commits[0]))
+        elif self._lookahead:
+            self._lookahead.alone(commits)
         for ran in trials.run(self._ends.probe, commits, tries, again=again):
             run = _Run(ran, replace(trials.meaning_as_a_whole(ran), crowded=crowded))
             self._counted.append(run)
@@ -341,11 +366,17 @@ class SearchLoop:
             self._shortcuts.record(trial, bool(ran.shortcut))
 
     def _start(self) -> Search:
-        commits, options = self._history.parents, self._options
+        commits = self._history.parents
         asked = commits if len(commits) <= _CACHE_LOOKUPS else ()
+        self._cached = list(filter(self._is_built, asked))
+        return self._replayed()
+
+    def _replayed(self) -> Search:
+        """Returns a new search that has been told of the runs so far."""
+        options = self._options
         budget = options.max_runs and max(options.max_runs - self._discarded, 1)
         options = replace(options, jobs=self._trials.jobs, max_runs=budget)
-        search = Search(self._history, options, filter(self._is_built, asked), self._reverts)
+        search = Search(self._history, options, self._cached, self._reverts)
         for run in self._counted:
             search.record(self._read(run))
         return search
@@ -446,6 +477,7 @@ class Round:
             self._check_ends()
 
     def _check_ends(self) -> None:
+        build_side_by_side(self.shared.runner, self._order)
         self.ends = check_ends_despite_shortcuts(
             self.context, self.trials, self._probes, self._order, self.shared.run
         )

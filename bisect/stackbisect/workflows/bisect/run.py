@@ -101,8 +101,11 @@ def bisect(context: RunContext, request: Request, then: Callable[[Finding], None
 def _search(shared: SharedSearch, context: RunContext, request: Request, span: History) -> Answer:
     if request.shortcuts:
         allow_shortcuts(shared.new_trials(context), span, request.probes)
+    if shared.options.jobs == 1:  # More keep the cores busy by themselves.
+        shared.runner.allow_builds_ahead()
     answer = search_with_one_check(Round(shared, context, span, request.probes))
     shared.runner.end_shortcuts()
+    shared.runner.end_builds_ahead()
     return answer
 
 
