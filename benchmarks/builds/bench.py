@@ -26,6 +26,7 @@ PIP_INSTALL = "python -m pip install --no-build-isolation --no-deps --no-index -
 @dataclass(frozen=True)
 class Run:
     seconds: float
+    cpu_seconds: float
     result: dict[str, Any]
     builds: list[dict[str, Any]]
     trials: list[dict[str, Any]]
@@ -63,21 +64,24 @@ class Bench:
         cell = cell_with_packages(self.project, self.cell)
         self._contents = CondaRuntime().prepare(cell, self.progress, scratch / "log").contents
         self.recipe = plan_recipe(self.project, cell, self._contents)
-        for kind in ("builds", "bases", "ccache"):
-            remove_tree(cache_directory(kind))
+        self.empty_build_caches()
         print(f"{self.host.cores} cores of {self.host.cpu_model}, {self.cell.id}", flush=True)
 
+    def empty_build_caches(self) -> None:
+        for kind in ("builds", "bases", "ccache"):
+            remove_tree(cache_directory(kind))
+
     def bisect(self, name: str, *arguments: str) -> Run:
-        out, started = self.scratch / name, time.monotonic()
+        out, started, cpu = self.scratch / name, time.monotonic(), _busy_seconds()
         where = ["--runtime=conda", f"--cell={self.cell.id}", f"--out={out}"]
         argv = [sys.executable, "-m", "stackbisect", "bisect", *arguments, *where, "--no-explain"]
         subprocess.run(argv, check=True, stdout=sys.stderr)
-        seconds = time.monotonic() - started
+        seconds, cpu = time.monotonic() - started, _busy_seconds() - cpu
         events = list(map(json.loads, (out / "journal.jsonl").read_text().splitlines()))
         builds, trials = (
             [it for it in events if it["event"] == kind] for kind in ("build-ended", "trial-ran")
         )
-        return Run(seconds, json.loads((out / "result.json").read_text()), builds, trials)
+        return Run(seconds, cpu, json.loads((out / "result.json").read_text()), builds, trials)
 
     def fix_for_peer(self, source: Path) -> None:
         """The fix-ups without which it does not build, and none that saves time."""
@@ -97,6 +101,12 @@ class Bench:
             "HOME": str(directory),
             "STACKBISECT_DEBUG_FLAG": "-g",
         }
+
+
+def _busy_seconds() -> float:
+    """The CPU time of the child processes that have ended."""
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def print_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -1,6 +1,6 @@
 """Bisects 128 commits of real Horovod, beside `git bisect run` with `pip install .`.
 
-python -m benchmarks.builds.commits [--seed 0] [--peers pip ccache clean]
+python -m benchmarks.builds.commits [--faults python source cmake] [--peers pip ccache] [--steps]
 """
 
 import argparse
@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from benchmarks.builds.bench import PIP_INSTALL, Bench, print_table
-from benchmarks.builds.history import History
+from benchmarks.builds.history import FAULTS, History
 from stackbisect import __version__
 from stackbisect.journal.directory import open_run
 from stackbisect.journal.events.trials import RunStarted
@@ -26,22 +26,18 @@ from stackbisect.runtimes.conda import CondaRuntime
 from stackbisect.sources.source import open_source
 
 PROBE, OTHER_PROBE = "gradient-average", "training/average"
-PEERS = {
-    "pip": ("`git bisect run` with `pip install .`", "1/4"),
-    "ccache": ("the same, with ccache", "2/3"),
-    "clean": ("the same, with no ccache and `git clean` before each build", "1/4"),
-}
+PEERS = {"pip": "`git bisect run` with pip", "ccache": "the same, with ccache"}
 _SOURCES_TRIED = 7
 
 
 def git_bisect(bench: Bench, history: History, peer: str) -> tuple[float, list[float]]:
     """Its seconds in all, and those of each build. pip builds in the tree, and make reuses that."""
-    directory = bench.scratch / peer
+    directory = history.path.with_name(f"{history.path.name}-{peer}")
     history.git("clone", "--quiet", ".", str(clone := directory / "horovod"))
     bench.fix_for_peer(clone)  # No commit changes those files, so every checkout keeps the edits.
     site, times = (shlex.quote(str(directory / name)) for name in ("site", "times"))
     # Every commit builds, so a failure stops the bisection: skipping would spoil the figure.
-    step = f"""{"git clean -qxffd" * (peer == "clean")}
+    step = f"""
         date +%s.%N >> {times}; {PIP_INSTALL} {site} . || exit 255; date +%s.%N >> {times}
         cd / && PYTHONPATH={site} python {shlex.quote(str(suite_file()))} --probe {PROBE}"""
     env, started = bench.peer_variables(directory, ccache=peer == "ccache"), time.monotonic()
@@ -87,45 +83,63 @@ def single_steps(
     return steps
 
 
-def measure(bench: Bench, seed: int, peers: list[str]) -> None:
-    history = History(bench.releases, bench.scratch / "horovod", seed)
-    theirs = {peer: git_bisect(bench, history, peer) for peer in peers}
-    where = [history.first, history.last, f"--repo={history.path}"]
-    first = bench.bisect("first", *where, f"--probe={PROBE}")
-    second = bench.bisect("second", *where, f"--probe={OTHER_PROBE}")
-    assert first.blamed == second.blamed == [history.culprit]
-    first.profile()
-    print(f"\nstackbisect: {first.seconds:.0f} s")
+def compare(bench: Bench, history: History, peers: list[str]) -> list[float]:
+    """Returns stackbisect's seconds, then those of each peer."""
+    theirs = [git_bisect(bench, history, peer) for peer in peers]
+    bench.empty_build_caches()
+    run = bench.bisect(f"{history.path.name}-run", *history.arguments, f"--probe={PROBE}")
+    assert run.blamed == [history.culprit]
+    print(f"\nculprit in {history.path.name}: {run.seconds:.0f} s, {run.cpu_seconds:.0f} s of CPU")
+    for peer, (_, builds) in zip(peers, theirs, strict=True):
+        print(f"builds of {peer}:", ", ".join(f"{it:.0f}" for it in builds))
+    run.profile()
+    return [run.seconds, *(seconds for seconds, _ in theirs)]
+
+
+def measure_steps(bench: Bench, history: History, seed: int) -> None:
+    """Prints what a second bisection and single steps take, once the caches are warm."""
+    second = bench.bisect("second", *history.arguments, f"--probe={OTHER_PROBE}")
+    assert second.blamed == [history.culprit]
+    print(f"\nsecond bisection: {second.seconds:.0f} s, {len(second.compiled)} revisions compiled")
     steps = single_steps(bench, history, seed)
     light, heavy = steps["docs"] + steps["python"], sorted(it[0] for it in steps["source"])
-    print(f"\nsecond bisection: {second.seconds:.0f} s, {len(second.compiled)} revisions compiled,")
-    print(f"{len(first.compiled & second.compiled)} of them by the first too")
     print(f"Python or docs: compiled in {sum(it[2] for it in light)} of {len(light)} steps;")
     print(
         f"at most {max(it[0] for it in light):.1f} s, "
         f"{max(it[0] + it[1] for it in light):.1f} s with the probe"
     )
-    print(
-        f"one C++ file: median {statistics.median(heavy):.1f} s, most {heavy[-1]:.1f} s", flush=True
+    print(f"one C++ file: median {statistics.median(heavy):.1f} s, most {heavy[-1]:.1f} s")
+
+
+def print_times(times: dict[str, list[float]], peers: list[str]) -> None:
+    """Prints each search's seconds and its ratio to each peer's, and the median of each column."""
+    rows = {
+        fault: [ours, *(it for other in theirs for it in (other, ours / other))]
+        for fault, (ours, *theirs) in times.items()
+    }
+    rows["median"] = [statistics.median(column) for column in zip(*rows.values(), strict=True)]
+    forms = ["{:.0f} s", *["{:.0f} s", "{:.2f}"] * len(peers)]
+    print_table(
+        ["culprit in", "stackbisect", *(it for peer in peers for it in (PEERS[peer], "ratio"))],
+        [(name, *map(str.format, forms, row)) for name, row in rows.items()],
     )
-    rows, full = [], []
-    for peer, (seconds, builds) in theirs.items():
-        each, (name, goal) = ", ".join(f"{it:.0f}" for it in builds), PEERS[peer]
-        rows.append((name, f"{seconds:.0f} s", each, f"{first.seconds / seconds:.2f}", goal))
-        full.append(builds[0])
-    print_table(["peer", "its time", "its builds, in seconds", "ratio", "goal"], rows)
-    if full:
-        ratios = (f"{it / min(full):.3f}" for it in (statistics.median(heavy), heavy[-1]))
-        print("\none C++ file against a full build: median {}, most {}".format(*ratios))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=list(FAULTS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["pip"])
+    parser.add_argument("--steps", action="store_true", help="time single steps too")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        measure(Bench(Path(scratch), cuda=False), args.seed, args.peers)
+        bench, times = Bench(Path(scratch), cuda=False), {}
+        for fault in args.faults:
+            seed = list(FAULTS).index(fault)
+            history = History(bench.releases, bench.scratch / fault, seed, fault)
+            times[fault] = compare(bench, history, args.peers)
+        print_times(times, args.peers)
+        if args.steps:
+            measure_steps(bench, history, seed)
 
 
 if __name__ == "__main__":

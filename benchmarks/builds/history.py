@@ -54,6 +54,11 @@ class History:
         self.last = self.git("rev-parse", "HEAD")
 
     @property
+    def arguments(self) -> list[str]:
+        """What tells `stackbisect bisect` to search this history."""
+        return [self.first, self.last, f"--repo={self.path}"]
+
+    @property
     def sources(self) -> list[Path]:
         return sorted(file for pattern in _SOURCES for file in self.path.glob(pattern))
 

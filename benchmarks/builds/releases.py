@@ -42,7 +42,7 @@ def main() -> None:
         ]
         rows.append(("in all", f"{run.seconds:.0f} s", f"{sum(theirs):.0f} s"))
         print_table(["", "stackbisect", "`pip install` with ccache"], rows)
-        print(f"\nratio {run.seconds / sum(theirs):.2f}; the goal is 1/2")
+        print(f"\nratio {run.seconds / sum(theirs):.2f}")
 
 
 if __name__ == "__main__":

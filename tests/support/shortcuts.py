@@ -9,7 +9,8 @@ version = {{ file = "toy/__init__.py", pattern = "VERSION = (.*)" }}
 run.prepend.PYTHONPATH = "."
 
 [build]
-command = '''echo "$(git rev-parse HEAD) $SPEED" >> "{tally}"; make -s install'''
+command = '''echo "$(git rev-parse HEAD) $SPEED" >> "{tally}"; {make}'''
+concurrent = {concurrent}
 copied = ["toy/**/*.py"]
 unused = ["docs/**", "notes/**"]
 variables = [
@@ -48,8 +49,9 @@ class Toy:
         self.project, self._tally = directory / "toy.toml", directory / "tally"
         self.use(quick="-O0")
 
-    def use(self, quick):
-        self.project.write_text(PROJECT.format(tally=self._tally, quick=quick))
+    def use(self, quick, make="make -s install", concurrent="false"):
+        settings = {"quick": quick, "make": make, "concurrent": concurrent}
+        self.project.write_text(PROJECT.format(tally=self._tally, **settings))
 
     def compiled(self):
         """The commit and the flags of each build since the last call."""

@@ -49,7 +49,7 @@ _WRAPPERS = {"make": "make", "c++": "compiler", "nvcc": "compiler", "nvcc-ccache
 
 @dataclass(frozen=True)
 class Compiler:
-    """Runs a recipe in an environment, with `jobs` parallel jobs, at the lowest priority if `niced`.
+    """Runs a recipe in an environment, with `jobs` parallel jobs, at low priority if `niced`.
 
     Each build that is killed, as for lack of memory, halves the jobs of those after it.
     """

@@ -1,0 +1,89 @@
+"""Builds that are made early: handed over, waited for, or cancelled with all that they started."""
+
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+
+from stackbisect.builds import ahead as module
+from stackbisect.builds.ahead import BuildsAhead, Wanted
+from stackbisect.builds.builders import Build
+from stackbisect.model.observation import Observation, Verdict
+from stackbisect.system.process import Command, run
+
+NOW, EARLY, LATER = (Wanted(it, plain=True) for it in ("now", "early", "later"))
+
+
+class Builds:
+    """Each build runs a real shell, which writes its ID to a pipe and then runs `script`."""
+
+    def __init__(self, directory):
+        self.directory, self.script, self.begun, self.ended = directory, "true", [], []
+        os.mkfifo(directory / "pid")
+        self.ahead = BuildsAhead(self._build, directory)
+
+    def _build(self, wanted, log):
+        self.begun.append(wanted)
+        done = run(Command(["sh", "-c", f"echo $$ > pid; {self.script}"], 600, self.directory), log)
+        self.ended.append(wanted)
+        failure = None if done.ok else Observation(Verdict.BUILD_FAILED, "no")
+        return Build(Path(wanted.commit), True, failure=failure)
+
+    def start(self, script, *planned):
+        """Plans these, and returns the process of the first once it has begun."""
+        self.script = script
+        self.ahead.plan([NOW, *planned])
+        assert self.take(NOW) is None
+        return int((self.directory / "pid").read_text())
+
+    def take(self, wanted):
+        return self.ahead.take(wanted, self.directory / "taken.log")
+
+
+@pytest.fixture
+def builds(tmp_path):
+    builds = Builds(tmp_path)
+    yield builds
+    builds.ahead.close()
+
+
+def test_a_build_is_handed_over_once_with_its_log(builds):
+    builds.start("echo compiled $((6 * 7))", EARLY)
+    assert builds.take(EARLY).directory == Path("early")
+    assert "compiled 42" in (builds.directory / "taken.log").read_text()
+    assert builds.take(EARLY) is None
+    assert builds.begun == [EARLY]
+
+
+def test_a_plan_alone_starts_nothing(builds):
+    builds.ahead.plan([EARLY])
+    builds.ahead.close()
+    assert builds.begun == []
+
+
+def test_a_failure_is_left_for_the_caller_to_repeat(builds):
+    builds.start("false", EARLY)
+    assert builds.take(EARLY) is None
+
+
+@pytest.mark.parametrize("end", [BuildsAhead.close, lambda it: it.plan([LATER])])
+def test_a_build_that_is_no_longer_wanted_is_ended(builds, end):
+    pid = builds.start("sleep 600", EARLY)
+    end(builds.ahead)
+    assert not psutil.pid_exists(pid)
+    assert builds.ended == []
+
+
+def test_a_probe_waits_for_the_build_under_way_and_no_other_begins(builds):
+    builds.start("sleep 0.2", EARLY, LATER)
+    builds.ahead.make_way()
+    assert builds.begun == builds.ended == [EARLY]
+
+
+def test_a_build_that_other_programs_starve_is_not_waited_for(builds, monkeypatch):
+    monkeypatch.setattr(module, "_SECONDS_BETWEEN_LOOKS", 0.05)
+    monkeypatch.setattr(module, "_LEAST_PERCENT_LEFT", 101)
+    pid = builds.start("sleep 600", EARLY)
+    assert builds.take(EARLY) is None
+    assert not psutil.pid_exists(pid)
