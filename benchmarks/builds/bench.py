@@ -57,6 +57,7 @@ class Bench:
     def __init__(self, scratch: Path, cuda: bool) -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         os.environ["STACKBISECT_CACHE"] = str(home / "stackbisect-benchmarks")
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
         self.scratch, self.host, self.progress = scratch, detect_host(), Terminal()
         self.project = load_project("horovod")
         self.cell = next(it for it in load_matrix("default").cells if bool(it.cuda) == cuda)
