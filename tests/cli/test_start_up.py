@@ -14,6 +14,11 @@ SLOW = {
 ALWAYS = {"pydantic", "rich"}
 
 
+@pytest.fixture(autouse=True)
+def no_name_that_looks_like_a_token(monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+
+
 def slow_libraries(*arguments):
     command = [sys.executable, "-X", "importtime", "-m", "stackbisect", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)

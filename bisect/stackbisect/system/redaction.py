@@ -46,7 +46,7 @@ _MORE = re.compile(
 _LONG_WORD = re.compile(r"[A-Za-z0-9_.-]{20,}")
 _PROMISING = re.compile(r"[A-Za-z0-9]{12}|^(?:gl|xox)")
 _STRETCH = re.compile(r"[A-Za-z0-9]{16,}")
-_A_NAME = re.compile(r"[a-z]{0,12}(?:[A-Z]{1,5}[a-z]{1,12})+|PYTHON[A-Z]+")
+_CAMEL_CASE = re.compile(r"[a-z]{0,12}(?:[A-Z]{1,5}[a-z]{1,12})+")
 _STARTS = re.compile(r"(?<![A-Za-z0-9])[A-Za-z]")
 _LONGEST = 10_000
 
@@ -74,7 +74,7 @@ def _may_be_a_token(word: str) -> bool:
     Most long words are names or digests.
     """
     stretches = _STRETCH.findall(word)
-    if any(not (HEX.fullmatch(it) or _A_NAME.fullmatch(it)) for it in stretches):
+    if any(not (HEX.fullmatch(it) or _CAMEL_CASE.fullmatch(it)) for it in stretches):
         return True
     return word.startswith(("gl", "xox")) or looks_random(word)
 
