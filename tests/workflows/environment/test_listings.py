@@ -270,7 +270,7 @@ def test_a_run_resumes_from_the_files_that_it_kept(index, tmp_path):
     shutil.rmtree("more")
     Path("bad").unlink()
     resumed = stackbisect("resume", out)
-    assert "with 2 finished trials" in resumed.text and "flips with sb-gauge" in resumed.text
+    assert "with 2 finished trials" in resumed.text and "changes with sb-gauge" in resumed.text
 
     (out / "journal.jsonl").write_text(stopped)
     install(tmp_path / "current/bin/python", *index.glob("sb_base*"))

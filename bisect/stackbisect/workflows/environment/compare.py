@@ -184,12 +184,12 @@ def _narrow(
         )
     if not _holds_when_remade(experiment, request, ends, mixer, narrowed.needed):
         reason = (
-            f"The trials point to {listed(narrowed.needed)}, but that flips nothing once conda's "
+            f"The trials point to {listed(narrowed.needed)}, but that changes nothing once conda's "
             "packages are installed anew. Look for files that were edited or added in a prefix."
         )
         return DiagnosisConcluded(Outcome.INCONCLUSIVE, "No package is to blame", reason)
     experiment.run.journal.append(narrowed)
-    headline = f"{ends.probe.name} flips with {listed(narrowed.needed)}"
+    headline = f"the result of {ends.probe.name} changes with {listed(narrowed.needed)}"
     # A reproducer is made of cells, and a cell cannot unset an image's variable.
     nearest = failing if mixer.mix(narrowed.needed).unset else narrowed.failing
     experiment.write_reproducer(ends.probe, passing, nearest, headline)

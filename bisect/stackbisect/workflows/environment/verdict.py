@@ -90,7 +90,7 @@ def about(narrowed: Narrowed) -> str:
     needed = listed(narrowed.needed)
     if not narrowed.confidence:
         return f"The trials point to {needed}, but repeats did not confirm that."
-    dragged = f", which drags along {listed(narrowed.dragged)}" if narrowed.dragged else ""
+    dragged = f", which also changes {listed(narrowed.dragged)}" if narrowed.dragged else ""
     spare = "" if narrowed.minimal else " The budget ran out before that was the smallest set."
     return f"Starting from {narrowed.passing}, it takes only {needed}{dragged}.{spare}"
 

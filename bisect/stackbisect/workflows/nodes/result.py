@@ -313,7 +313,7 @@ class FleetResult:
         repeats, peers = finding.repeats, finding.peers
         proof = (
             f"That was so in {repeats.shown} of {count(repeats.runs, 'repeat')}, and in "
-            f"{peers.shown} of {peers.runs} like launches without it."
+            f"{peers.shown} of {peers.runs} comparable launches without it."
         )
         if self.plan.saved:
             proof = f"That is so for {peers.shown} of its {count(peers.runs, 'peer')}."
