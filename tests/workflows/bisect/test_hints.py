@@ -1,11 +1,14 @@
 """The files that a failure points to, on real repositories and real tracebacks."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from stackbisect.model.observation import Observation, Verdict
+from stackbisect.probes.suite import SuiteCheck
 from stackbisect.sources.repository import Repository
-from stackbisect.workflows.bisect.hints import _Tree
+from stackbisect.workflows.bisect.hints import _guesses, _Tree
 from tests.support.in_process import stackbisect
 from tests.support.repositories import Repo
 
@@ -66,3 +69,15 @@ def test_a_kernel_leads_to_its_source_and_to_the_file_that_builds_it(tree):
 def test_an_installed_copy_is_recognised_and_another_packages_file_is_not(tree):
     names = ["/env/site-packages/sums/core/stats.py", "/env/site-packages/scipy/limits.py"]
     assert tree.find_all(names) == {STATS}
+
+
+@pytest.mark.parametrize(("verdict", "hints"), [(Verdict.CRASH, True), (Verdict.WRONG, False)])
+def test_errors_in_the_log_of_a_check_that_only_compared_values_are_no_hint(
+    tree, tmp_path, verdict, hints
+):
+    (tmp_path / "log").write_text(f"[{STATS}:2] Connection closed by peer\n")
+    failing = SimpleNamespace(observation=Observation(verdict, "it failed"), log="log")
+    ends = SimpleNamespace(
+        probe=SuiteCheck("gradient-average"), failing=failing, passing=SimpleNamespace(log=None)
+    )
+    assert any(_guesses(tree, ends, SimpleNamespace(path=tmp_path))) == hints

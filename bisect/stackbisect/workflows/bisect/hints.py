@@ -14,9 +14,11 @@ from pathlib import PurePosixPath
 
 from stackbisect.journal.directory import RunDirectory
 from stackbisect.journal.events.trials import TrialRan
+from stackbisect.model.observation import Verdict
 from stackbisect.model.wording import count, some_of
 from stackbisect.probes.commands import Script
 from stackbisect.probes.kernel_coverage import kernels_at_fault
+from stackbisect.probes.suite import SuiteCheck
 from stackbisect.probes.training import Training
 from stackbisect.runner.context import RunContext
 from stackbisect.search.model import History
@@ -52,6 +54,8 @@ def _guesses(tree: "_Tree", ends: Ends, run: RunDirectory) -> Iterator[set[str]]
     """Yields sets of files, the most telling evidence first."""
     seen = ends.failing.observation
     yield tree.behind_kernels(kernels_at_fault(seen))
+    if isinstance(ends.probe, SuiteCheck) and seen.verdict is Verdict.WRONG:
+        return  # Nothing was raised, so the errors in its log are noise of the ranks' exit.
     named = tree.find_all(_places(ends.failing, run)) - tree.find_all(_places(ends.passing, run))
     yield named
     tests = named | tree.find_all(it.partition("::")[0] for it in seen.findings)
