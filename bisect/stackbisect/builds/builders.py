@@ -148,7 +148,7 @@ class CachedBuilder:
         compiled: list[Build] = []
 
         def fill(entry: Path) -> None:
-            with work_directory() as work:
+            with work_directory(removed_in_background=True) as work:
                 build = _build(self, commit, work / "source", entry / OUTPUT, log, on_percent)
             compiled.append(build)
             if build.failure:

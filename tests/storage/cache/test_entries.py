@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from stackbisect.storage.cache.entries import fill_once
@@ -26,3 +28,14 @@ def test_work_directories_are_private_while_held_and_empty_when_reused():
         (first / "left").touch()
     with work_directory() as again:
         assert (again, list(again.iterdir())) == (first, [])
+
+
+def test_a_removal_in_the_background_frees_the_path_and_leaves_nothing():
+    before = set(threading.enumerate())
+    with work_directory(removed_in_background=True) as first:
+        (first / "left").touch()
+    with work_directory() as again:
+        assert (again, list(again.iterdir())) == (first, [])
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
+    assert [it for it in first.parent.iterdir() if it.is_dir()] == []

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import stat
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -84,21 +85,19 @@ def short_name(entry: Path) -> str:
 
 
 @contextmanager
-def work_directory() -> Iterator[Path]:
+def work_directory(*, removed_in_background: bool = False) -> Iterator[Path]:
     """Yields an empty directory for one task, and removes it afterwards.
 
     Paths are reused, so what killed runs leave does not pile up.
     """
-    for number in itertools.count():
-        directory = cache_directory("work") / str(number)
-        lock = FileLock(f"{directory}.lock", thread_local=False)
-        if _acquire(lock, timeout=0):
-            break
+    directory, lock = _free_directory("")
     try:
         remove_tree(directory)
         directory.mkdir()
         yield directory
     finally:
+        if removed_in_background:
+            _hand_over_for_removal(directory)
         remove_tree(directory)
         lock.release()
 
@@ -156,6 +155,31 @@ def remove_tree(directory: Path) -> None:
 @cache
 def _real_path(path: str | Path) -> Path:
     return Path(path).expanduser().resolve()
+
+
+def _free_directory(suffix: str) -> tuple[Path, FileLock]:
+    """Locks the first work directory with this suffix that nobody uses."""
+    for number in itertools.count():
+        directory = cache_directory("work") / f"{number}{suffix}"
+        lock = FileLock(f"{directory}.lock", thread_local=False)
+        if _acquire(lock, timeout=0):
+            break
+    return directory, lock
+
+
+def _hand_over_for_removal(directory: Path) -> None:
+    """Frees the path at once. Some disks take seconds to unlink a large checkout."""
+    doomed, lock = _free_directory("-old")
+
+    def remove() -> None:
+        with suppress(OSError):
+            remove_tree(doomed)
+        lock.release()
+
+    with suppress(OSError):
+        remove_tree(doomed)
+        directory.rename(doomed)
+    threading.Thread(target=remove).start()
 
 
 def _make_writable(directory: Path) -> None:
