@@ -1,7 +1,9 @@
 """Builds that are made early: handed over, waited for, or cancelled with all that they started."""
 
 import os
+from concurrent.futures import wait
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -9,6 +11,8 @@ import pytest
 from stackbisect.builds import ahead as module
 from stackbisect.builds.ahead import BuildsAhead, Wanted
 from stackbisect.builds.builders import Build
+from stackbisect.builds.compiler import judge_build
+from stackbisect.builds.shortcuts import ShortcutBuilder
 from stackbisect.model.observation import Observation, Verdict
 from stackbisect.system.process import Command, run
 
@@ -27,7 +31,7 @@ class Builds:
         self.begun.append(wanted)
         done = run(Command(["sh", "-c", f"echo $$ > pid; {self.script}"], 600, self.directory), log)
         self.ended.append(wanted)
-        failure = None if done.ok else Observation(Verdict.BUILD_FAILED, "no")
+        failure = judge_build(done)
         return Build(Path(wanted.commit), True, failure=failure)
 
     def start(self, script, *planned):
@@ -65,6 +69,24 @@ def test_a_plan_alone_starts_nothing(builds):
 def test_a_failure_is_left_for_the_caller_to_repeat(builds):
     builds.start("false", EARLY)
     assert builds.take(EARLY) is None
+
+
+def test_no_build_follows_one_that_the_machine_failed(tmp_path):
+    build = Mock(return_value=Build(Path(), True, failure=Observation(Verdict.INFRA, "killed")))
+    ahead = BuildsAhead(build, tmp_path)
+    ahead.plan([EARLY, LATER], beside_probes=True)
+    ahead.make_way()
+    wait([job.result for job in ahead._jobs.values()])
+    ahead.close()
+    assert build.call_count == 1
+
+
+def test_quick_flags_are_not_given_up_in_the_background(tmp_path):
+    plain, quick = Mock(), Mock()
+    plain.niced().is_cached_or_stored.return_value = False
+    failed = Build(Path(), True, failure=Observation(Verdict.BUILD_FAILED, "no"))
+    quick.niced().build.return_value = failed
+    assert ShortcutBuilder(plain, quick, None).niced().build("early", tmp_path, print) is failed
 
 
 @pytest.mark.parametrize("end", [BuildsAhead.close, lambda it: it.plan([LATER])])

@@ -12,6 +12,7 @@ import psutil
 
 from stackbisect.builds.builders import Build
 from stackbisect.model.errors import StackbisectError
+from stackbisect.model.observation import Verdict
 from stackbisect.system.process import cancelled_by
 
 _SECONDS_BETWEEN_LOOKS = 2
@@ -37,7 +38,8 @@ class BuildsAhead:
     """Makes the planned builds with `build`, one at a time, and keeps their logs in `directory`.
 
     Nothing starts until the caller builds or probes, so a run that only replays its journal starts
-    nothing. A build that fails here is dropped, and is made again when it is asked for.
+    nothing. A build that fails here is dropped, and is made again when it is asked for. If the
+    machine was at fault, as when memory ran out, no other is made.
     """
 
     def __init__(self, build: Callable[[Wanted, Path], Build], directory: Path) -> None:
@@ -45,6 +47,7 @@ class BuildsAhead:
         self._worker = ThreadPoolExecutor(1)
         self._planned: list[Wanted] = []
         self._jobs: dict[Wanted, _Job] = {}
+        self._has_room = True
         self.beside_probes = False
 
     def plan(self, wanted: Sequence[Wanted], beside_probes: bool = False) -> None:
@@ -92,11 +95,15 @@ class BuildsAhead:
             self._jobs[wanted] = _Job(self._worker.submit(self._make, wanted, stop, log), stop, log)
 
     def _make(self, wanted: Wanted, stop: threading.Event, log: Path) -> Build | None:
+        if not self._has_room:
+            return None
         try:
             with cancelled_by(stop):
                 build = self._build(wanted, log)
         except (KeyboardInterrupt, StackbisectError, OSError):
             return None
+        if build.failure and build.failure.verdict is Verdict.INFRA:
+            self._has_room = False
         return None if build.failure else build
 
     def _withdraw(self) -> None:

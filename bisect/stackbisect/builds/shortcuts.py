@@ -198,6 +198,7 @@ class ShortcutBuilder:
         self, plain: CachedBuilder, quick: CachedBuilder | None, inputs: Inputs | None
     ) -> None:
         self.plain, self._quick, self._inputs = plain, quick, inputs
+        self.machine_has_failed = False  # In a quick build, which a plain one then replaced.
 
     @property
     def source(self) -> Source:
@@ -228,13 +229,17 @@ class ShortcutBuilder:
     def _compile(self, commit: str, log: Path, on_percent: OnPercent) -> Build:
         """Compiles with quick flags, and again with the project's own if that fails.
 
-        Only the project's own flags can show that a revision does not build.
+        Only the project's own flags can show that a revision does not build. A niced build
+        leaves that to the one that is made in its place, which decides for the rest of the run.
         """
         if (builder := self._quick) is None:
             return self.plain.build(commit, log, on_percent)
         quick = builder.build(commit, log, on_percent)
         if not quick.failure:
             return replace(quick, shortcut=QUICK)
+        if builder.compiler.niced:
+            return quick
+        self.machine_has_failed |= quick.failure.verdict is Verdict.INFRA
         plain = self.plain.build(commit, log, on_percent)
         if not plain.failure and quick.failure.verdict is not Verdict.INFRA:
             self._quick = None

@@ -45,7 +45,7 @@ from stackbisect.runner.placement import gpus_for, observe_placed
 from stackbisect.runner.stack import Stack, observation_of
 from stackbisect.sources.check.overlay import Overlay
 from stackbisect.sources.diffs import changed_files
-from stackbisect.storage.cache.files import cache_directory, remove_tree
+from stackbisect.storage.cache.files import cache_directory, finish_removals, remove_tree
 from stackbisect.system.host import has_room_for_a_second_build
 from stackbisect.system.process import EarlierLines, Excerpting
 
@@ -103,6 +103,7 @@ class TrialRunner:
         self._last_run: str | None = None
         self.shortcuts: ShortcutBuilder | None = None
         self.ahead: BuildsAhead | None = None
+        self.may_be_timed = True  # If so, a probe waits until builds' checkouts are removed.
         self._plain_only: set[str] = set()
         self._distrusted: set[str] = set()
         self._variants: dict[str, str] = {}
@@ -359,6 +360,9 @@ class TrialRunner:
     def _run_build(self, builder: Builder | ShortcutBuilder, commit: str) -> tuple[Build, Path]:
         ahead = self.ahead if builder is self.builder or builder is self.shortcuts else None
         build, log = self.stack.build(builder, self._context.spec.project, commit, ahead)
+        is_infra = build.failure and build.failure.verdict is Verdict.INFRA
+        if is_infra or (self.shortcuts and self.shortcuts.machine_has_failed):
+            self.end_builds_ahead()  # A second build may be what the machine had no room for.
         if self._context.spec.build_command:
             installs = self._installs
             before = (installs.collide, installs.may_collide)
@@ -427,6 +431,14 @@ class TrialRunner:
             return f"{needed} ranks need {needed} GPUs, and {limit}"
         return None
 
+    def _make_way(self, probes: Sequence[Probe]) -> None:
+        """Waits for the work in the background that these probes must not run beside."""
+        if self.ahead:
+            with self._run.clock.spending(Part.COMPILING):
+                self.ahead.make_way()
+        if self.may_be_timed or any(it.name.startswith("speed/") for it in probes):
+            finish_removals()
+
     def _observe(
         self,
         commit: str,
@@ -436,9 +448,7 @@ class TrialRunner:
         excerpting: Excerpting | None,
     ) -> _Seen:
         """Returns what the first probe saw, and keeps what the others saw for their own trials."""
-        if self.ahead:
-            with self._run.clock.spending(Part.COMPILING):
-                self.ahead.make_way()
+        self._make_way(probes)
         probe, label, started = probes[0], self._label(commit), time.monotonic()
         title = probe.name if len(probes) == 1 else f"{len(probes)} checks"
         log = self._run.new_log(title, label, self.stack.cell.id)
@@ -463,6 +473,7 @@ class TrialRunner:
         except InfraError as error:
             placed = Placed([observation_of(error)] * len(probes))
         observations, output = placed.observations, "".join(outputs)
+        self.may_be_timed |= any(it.metric is not None for it in observations)
         failed = any(observation.verdict.is_failure for observation in observations)
         if failed and (damage := self.stack.damage(build.directory)):
             observations = [damage] * len(probes)

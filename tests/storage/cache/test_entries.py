@@ -1,9 +1,7 @@
-import threading
-
 import pytest
 
 from stackbisect.storage.cache.entries import fill_once
-from stackbisect.storage.cache.files import work_directory
+from stackbisect.storage.cache.files import finish_removals, work_directory
 from stackbisect.system.parallel import in_parallel
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -31,11 +29,9 @@ def test_work_directories_are_private_while_held_and_empty_when_reused():
 
 
 def test_a_removal_in_the_background_frees_the_path_and_leaves_nothing():
-    before = set(threading.enumerate())
     with work_directory(removed_in_background=True) as first:
         (first / "left").touch()
     with work_directory() as again:
         assert (again, list(again.iterdir())) == (first, [])
-    for thread in set(threading.enumerate()) - before:
-        thread.join()
+    finish_removals()
     assert [it for it in first.parent.iterdir() if it.is_dir()] == []

@@ -21,6 +21,7 @@ from stackbisect.storage.cache import holds
 from stackbisect.storage.cache.files import (
     cache_root,
     files_in,
+    finish_removals,
     locked,
     marker_of,
     remove_tree,
@@ -223,6 +224,7 @@ def using_cache(say: Callable[[str], None]) -> Iterator[None]:
     finally:
         _session = _Session(before.say)
         holds.release_all()
+        finish_removals()
 
 
 def is_complete(entry: Path) -> bool:

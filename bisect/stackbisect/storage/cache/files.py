@@ -17,6 +17,8 @@ from filelock import FileLock, Timeout
 from stackbisect.model.errors import UsageError
 from stackbisect.system.process import raise_if_cancelled
 
+_removals: set[threading.Thread] = set()
+
 
 def cache_root() -> Path:
     """Returns the cache's directory, which may not exist yet."""
@@ -102,6 +104,13 @@ def work_directory(*, removed_in_background: bool = False) -> Iterator[Path]:
         lock.release()
 
 
+def finish_removals() -> None:
+    """Waits for the work directories that are being removed in the background."""
+    for thread in list(_removals):
+        thread.join()
+        _removals.discard(thread)
+
+
 def write_atomically(path: Path, text: str, *, synced: bool = False) -> None:
     """Replaces a file in one step. If `synced`, a power cut too leaves the old or the new one."""
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
@@ -179,7 +188,9 @@ def _hand_over_for_removal(directory: Path) -> None:
     with suppress(OSError):
         remove_tree(doomed)
         directory.rename(doomed)
-    threading.Thread(target=remove).start()
+    thread = threading.Thread(target=remove, daemon=True)  # Ctrl-C need not wait for it.
+    thread.start()
+    _removals.add(thread)
 
 
 def _make_writable(directory: Path) -> None:

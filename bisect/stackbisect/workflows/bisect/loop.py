@@ -355,15 +355,25 @@ class SearchLoop:
         is_first = not any(map(self._last_trial, commits))
         tries = _BUILD_TRIES_WHEN_SOUGHT if self._search.seeks_build and is_first else 1
         crowded = min(len(commits), trials.jobs) > 1 and not trials.timed
+        beside = False
         if self._lookahead and step and self._narrows(step):
-            crowded |= self._lookahead.narrowing(step, lambda: self._likely_next(commits[0]))
+            beside = self._lookahead.narrowing(step, lambda: self._likely_next(commits[0]))
         elif self._lookahead:
             self._lookahead.alone(commits)
         for ran in trials.run(self._ends.probe, commits, tries, again=again):
-            run = _Run(ran, replace(trials.meaning_as_a_whole(ran), crowded=crowded))
+            run = _Run(ran, replace(trials.meaning_as_a_whole(ran), crowded=crowded or beside))
             self._counted.append(run)
             self._search.record(trial := self._read(run))
             self._shortcuts.record(trial, bool(ran.shortcut))
+            if self._lookahead:
+                self._lookahead.record(run.whole)
+            if beside and ran.ran and not (self._is_seen_alone(trial) or self._is_spent()):
+                self._try((ran.commit,))  # Or the build beside it could make it untestable.
+
+    def _is_seen_alone(self, trial: Trial) -> bool:
+        """Returns whether a run that had the machine to itself has ended as this one did."""
+        alone = (self._read(it) for it in self._counted if not it.whole.crowded)
+        return any((it.status, it.signature) == (trial.status, trial.signature) for it in alone)
 
     def _start(self) -> Search:
         commits = self._history.parents

@@ -88,7 +88,7 @@ def bisect(context: RunContext, request: Request, then: Callable[[Finding], None
         if isinstance(span, History):
             _announce(context, span, options, run)
         with open_runner(context, request.cell, run) as runner:
-            runner.rebuilds = request.rebuild
+            runner.rebuilds, runner.may_be_timed = request.rebuild, options.by_metric
             printer = TrialPrinter(context.progress)
             shared = SharedSearch(run, runner, options, request.patterns, request.device, printer)
             if isinstance(span, History):
