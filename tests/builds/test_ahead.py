@@ -109,3 +109,10 @@ def test_a_build_that_other_programs_starve_is_not_waited_for(builds, monkeypatc
     pid = builds.start("sleep 600", EARLY)
     assert builds.take(EARLY) is None
     assert not psutil.pid_exists(pid)
+
+
+def test_idle_cpus_that_the_build_may_not_use_do_not_count(monkeypatch):
+    busy, idle = (Mock(nice=0, idle=it, iowait=0) for it in (2, 100))
+    monkeypatch.setattr(psutil, "cpu_times_percent", lambda percpu: [idle, busy, idle])
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1})
+    assert module._percent_left() == 2

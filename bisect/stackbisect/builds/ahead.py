@@ -1,5 +1,6 @@
 """Builds revisions before they are asked for, in the time that the cores would be idle."""
 
+import os
 import shutil
 import threading
 import time
@@ -7,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 
@@ -123,7 +125,7 @@ class BuildsAhead:
         Its priority cannot be raised, so it is cancelled if other programs leave it little time.
         """
         job = self._jobs[wanted]
-        psutil.cpu_times_percent()
+        _percent_left()
         while not wait([job.result], _SECONDS_BETWEEN_LOOKS).done:
             if _percent_left() < _LEAST_PERCENT_LEFT:
                 job.stop.set()
@@ -131,6 +133,7 @@ class BuildsAhead:
 
 
 def _percent_left() -> float:
-    """Returns the share of the CPUs' time since the last call that a niced program could have."""
-    spent = psutil.cpu_times_percent()
-    return float(spent.nice + spent.idle + spent.iowait)
+    """Returns the share of our CPUs' time since the last call that a niced program could have."""
+    every, allowed = psutil.cpu_times_percent(percpu=True), os.sched_getaffinity(0)
+    ours = [spent for number, spent in enumerate(every) if number in allowed] or every
+    return fmean(it.nice + it.idle + it.iowait for it in ours)
