@@ -122,7 +122,7 @@ def lock(session: nox.Session) -> None:
     session.install("--constraint", LOCK.name, "uv")
     project = nox.project.load_toml("pyproject.toml")
     session.run(
-        *("uv", "--native-tls", "--quiet", "pip", "compile", "pyproject.toml"),
+        *("uv", "--system-certs", "--quiet", "pip", "compile", "pyproject.toml"),
         *(f"--group={group}" for group in project["dependency-groups"]),
         *("--universal", f"--python-version={project['project']['requires-python'].lstrip('>=')}"),
         *("--no-annotate", "--custom-compile-command=nox -s lock", f"--output-file={LOCK}"),

@@ -30,7 +30,7 @@ SHIPPED = ("dockerfiles", "matrices", "schemas", "reports/templates")
 def uv_settings():
     return {
         "UV_DEFAULT_INDEX": network.package_index(),
-        "UV_NATIVE_TLS": "1",
+        "UV_SYSTEM_CERTS": "1",
         "UV_PYTHON": sys.executable,
     }
 

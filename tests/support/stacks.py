@@ -50,7 +50,7 @@ class Stack:
         """Real packages from PyPI, without what they depend on."""
 
         def install(target):
-            index = ["--default-index", network.package_index(), "--native-tls", "--no-config"]
+            index = ["--default-index", network.package_index(), "--system-certs", "--no-config"]
             where = ["--python", self.real_python, "--target", target, "--no-deps"]
             subprocess.run([find_uv_bin(), "pip", "install", *index, *where, *pins], check=True)
 

@@ -92,7 +92,7 @@ def bare_project(args: argparse.Namespace) -> Project:
         return _BARE
     installer = "python -m pip install"
     if "pip" not in _host_packages():
-        installer = f"{shlex.quote(find_uv_bin())} --native-tls pip install --python python"
+        installer = f"{shlex.quote(find_uv_bin())} --system-certs pip install --python python"
     if not which("python"):
         installer = re.sub(r"(?<!\S)python\b", "python3", installer)
     build = BuildSection(command=_INSTALL.format(f"{installer} {_TARGET}"))

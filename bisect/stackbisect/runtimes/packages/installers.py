@@ -178,7 +178,7 @@ def uv_pip(arguments: Sequence[str], log: Path, variables: Mapping[str, str] | N
         **_certificates(),
         **(variables or {}),
     }
-    argv = [find_uv_bin(), "--native-tls", "pip", *arguments]
+    argv = [find_uv_bin(), "--system-certs", "pip", *arguments]
     with holding(ALL_DOWNLOADS):
         completed = run(Command(argv, _TIMEOUT_SECONDS, env=env), log)
     if not completed.ok:
