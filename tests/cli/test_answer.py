@@ -62,13 +62,14 @@ def test_a_failure_is_printed_once_and_the_answer_comes_last(bisect, flags):
     assert all(len(it) < 80 for it in progress if SENTENCE[:30] not in it)
 
 
-def test_a_long_diff_is_cut_and_the_doubts_about_it_are_not(bisect):
-    long_lines = "".join(f"line {number} {'wide ' * 40}\n" for number in range(300))
+@pytest.mark.parametrize(("length", "is_shown"), [(40, True), (300, False)])
+def test_a_long_diff_is_cut_and_the_doubts_about_it_are_not(bisect, length, is_shown):
+    long_lines = "".join(f"line {number} {'wide ' * 40}\n" for number in range(length))
     files = {"src/a": f"{long_lines}BUG\n", "src/b": long_lines}
     text, _ = bisect(files, "--run", CHECK, "--explain-trials", "1")
 
     answer = " ".join(answer_in(text))
-    assert "and more, in the report" in answer
+    assert ("+ line 0" in answer) == ("and more, in the report" in answer) == is_shown
     assert "No part of the diff has been ruled out." in answer
     assert "The budget of 1 trial (--explain-trials) is spent." in answer
 

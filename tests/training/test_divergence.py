@@ -195,3 +195,12 @@ def test_frozen_weights_that_line_up_make_no_pass():
 def test_a_pass_in_bf16_names_the_gradients_that_it_cannot_judge(references):
     outcome = judge(references[Run(eps=BF16)], record(Run(eps=BF16, version=1)))
     assert "such as in.bias, have gradients too small to judge" in outcome.caveat
+
+
+def test_a_ratio_that_is_only_close_to_the_world_size_is_not_put_down_to_it(references):
+    turned = record(Run(scale=0.444))
+    for copies in turned["steps"][0]["gradient"].values():
+        for copy in copies:
+            copy["values"].reverse()
+    summary = judge(references[Run()], turned).summary
+    assert "norm is 0.444x that of v1; their direction differs too" in summary

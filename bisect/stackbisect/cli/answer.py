@@ -38,6 +38,7 @@ from stackbisect.workflows.job_logs.result import read_comparison
 from stackbisect.workflows.reproducer.run import write_reproducer
 
 _SCREEN_ROWS, _SCREEN_COLUMNS = 25, 100
+_MOST_UNSEARCHED_CHANGES = 100
 _FEWEST_DIFF_ROWS = 5
 _GAP_WITHIN_A_SPAN = 10
 _MOST_COLUMNS_BEFORE_A_CHANGE = 50
@@ -233,6 +234,8 @@ def _notes(run: Bisection) -> Iterator[str]:
 def _guilty_lines(account: Account, most_rows: int) -> list[str]:
     """Shows one culprit's guilty lines in about `most_rows`, and what proves them."""
     causes, rows = account.groups, []
+    if not account.narrowed.minimal and sum(it.count for it in causes) > _MOST_UNSEARCHED_CHANGES:
+        most_rows = 0  # The first few of so many would only look guilty.
     for number, cause in enumerate(causes if most_rows else (), start=1):
         own = [f"cause {number}:"] * (len(causes) > 1) + list(_diff_rows(cause))
         rows += _cut(own, max(most_rows // len(causes), _FEWEST_DIFF_ROWS), cause)

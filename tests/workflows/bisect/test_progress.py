@@ -26,7 +26,7 @@ def test_a_failure_is_described_again_only_if_it_differs():
         "v4: the check failed: the sum is 6",
         "v3: the check failed",
         "v2: the check crashed: it died of SIGSEGV",
-        "v1: the check failed (same error as v4)",
+        "v1: the check failed (in the same way as v4)",
     ]
 
 

@@ -94,7 +94,7 @@ def test_a_twin_is_named_and_mended_and_an_innocent_look_alike_is_not(repo, bise
     assert (patched(ran), in_variants(ran)) == (["-debug", "-release"], [True])
     proof = "With debugging on, culprit still fails, and passes once this is undone too."
     assert proof in ran.unwrapped and proof in (ran.out / "index.html").read_text()
-    assert "which then passes. So it does with debugging on." in ran.unwrapped
+    assert "which then passes. It also passes with debugging on." in ran.unwrapped
     assert "left out of the patch: targets:6." in ran.unwrapped
     assert "targets:3, in the variant debug" in (ran.out / "summary.md").read_text()
 

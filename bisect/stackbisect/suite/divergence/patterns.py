@@ -224,7 +224,7 @@ class _Step:
         ratio = unclipped * gradient_norm(self._theirs) / (gradient_norm(self._ours) or math.inf)
         if ratio and not 1 / _FAR < ratio < _FAR:
             way = "larger" if ratio > 1 else "smaller"
-            summary = f"the gradients' norm{when} is {self._times(ratio, 0.3)}"
+            summary = f"the gradients' norm{when} is {self._times(ratio)}"
             yield (
                 f"gradients {way}",
                 f"{summary}; their direction differs too, {self._where(gradients)}",
@@ -310,7 +310,7 @@ class _Step:
             return "; the loss is the same"
         return f"; the loss is {new:.6g}, not {old:.6g}"
 
-    def _times(self, factor: float, within: float = 0.02) -> str:
+    def _times(self, factor: float) -> str:
         """Returns words such as "0.25x that of v1 (1 / 4 accumulation steps)"."""
         ranks, batches = self._good["ranks"], self._ours["backwards"]
         scale = max(self._ours["scale"], self._theirs["scale"])
@@ -321,9 +321,8 @@ class _Step:
             (ranks * batches * (min(ranks, batches) > 1), f"({ranks} ranks x {batches} steps)"),
         ]
         size, over = (factor, "") if abs(factor) > 1 else (1 / factor, "1 / ")
-        fitting = [over + words for it, words in known if it > 1 and abs(size / it - 1) <= within]
-        near = "near " * (within > 0.1)
-        hint = f" ({near}{' or '.join(fitting)})" if fitting else ""
+        fitting = [over + words for it, words in known if it > 1 and abs(size / it - 1) <= 0.02]
+        hint = f" ({' or '.join(fitting)})" if fitting else ""
         digits = max(3, 2 - math.floor(math.log10(abs(factor - 1) or 1)))
         shown = f"{factor:.0f}" if abs(factor) >= 1000 else f"{factor:.{digits}g}"
         return f"{shown}x that of {self._label}{hint}"

@@ -248,7 +248,7 @@ class Explanation:
 
 def _in_variant(checked: VariantChecked) -> str:
     if checked.passes:
-        return f" So it does with {checked.title}."
+        return f" It also passes with {checked.title}."
     seen = f": {checked.seen.rstrip('.')}" if checked.seen else ""
     verdict = "that is not known" if checked.passes is None else "it still does not"
     return f" With {checked.title}, {verdict}{seen}."

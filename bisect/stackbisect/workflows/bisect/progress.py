@@ -125,7 +125,7 @@ class TrialPrinter:
             self._summaries.add(seen.summary)
             return f"{verdict}: {clipped(seen.summary, _LONGEST_SUMMARY)}"
         if seen.verdict.is_failure and len(self._first_failing) > 1:
-            return f"{verdict} (same error as {self._first_failing[seen.summary]})"
+            return f"{verdict} (in the same way as {self._first_failing[seen.summary]})"
         return verdict
 
 

@@ -182,7 +182,7 @@ class FleetResult:
         words = f"{rounds} and {len(self.launches):,} launches tried {tried} {possible:,} pairs"
         limit = self.conclusion.noise
         noisy = (
-            f" Timings were noisy, so a slowdown of under {limit:.0%} may have passed."
+            f" Timings were noisy, so a node up to {1 + limit:.1f} times as slow may have passed."
             if limit
             else ""
         )
