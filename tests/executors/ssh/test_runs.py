@@ -168,9 +168,10 @@ def test_a_host_whose_key_is_not_known_is_refused(site):
 
 def test_trials_run_side_by_side_and_resume_finds_them_again(site):
     commits = history(site.repo, 7, 4)
-    # After the two ends, a trial waits until one has run on another host.
+    # The fifth trial waits until one has run on another host. An earlier one could wait for ever,
+    # since it may have taken the host to which the bad end's repeat is bound.
     check = f"""echo $(cat number) $(hostname) >>$BOARD/runs
-    if [ $(wc -l <$BOARD/runs) -gt 2 ]; then
+    if [ $(wc -l <$BOARD/runs) -gt 4 ]; then
         touch $BOARD/on-$(hostname)
         until [ $(ls $BOARD/on-* | wc -l) -gt 1 ]; do sleep 0.1; done
         {HOLD}

@@ -63,7 +63,7 @@ def test_trials_that_fail_only_in_company_are_run_one_at_a_time():
             search.record(Trial(commit, trial.status, trial.signature, crowded=not alone[-1]))
     assert [it.commit for it in step.culprits] == ["25"]
     assert not all(alone)
-    assert "one at a time" in step.reason
+    assert "the trials after that ran alone" in step.reason
 
 
 @pytest.mark.parametrize("commit", ["24", "25"])
