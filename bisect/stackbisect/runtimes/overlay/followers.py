@@ -140,7 +140,7 @@ class _Solver:
         free = surely | {name for name in self._stubs if not self._theirs[name].local}
         sources = self._wanted.indexes.flags
         with suppress(UsageError):  # No builds: one would take a stub for its setuptools.
-            stubs = [f"--find-links={self._work / 'installed'}", "--only-binary=:all:"]
+            stubs = [f"--find-links={(self._work / 'installed').as_uri()}", "--only-binary=:all:"]
             return self._compile(free, [*sources, *stubs])
         return self.solve(
             surely | {it for it in free - surely if "+" not in self._theirs[it].version}

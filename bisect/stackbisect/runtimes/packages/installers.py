@@ -41,6 +41,7 @@ _UNSOLVABLE = re.compile(
     r"No solution found|Failed to build `|build backend returned an error"
     r"|have a source distribution or wheel"
 )
+_LINKS = "--find-links="
 _UV_NOISE = re.compile(r"(?m)^(warning:|Using Python) .*\n?|^.*No solution found.*\n\s*(cause: )?")
 _UNFINISHED = re.compile(r"\d(a|b|rc)\d|alpha|beta|dev", re.I)
 _ANY_TIME = "9000-01-01T00:00:00Z"
@@ -178,7 +179,10 @@ def uv_pip(arguments: Sequence[str], log: Path, variables: Mapping[str, str] | N
         **_certificates(),
         **(variables or {}),
     }
-    argv = [find_uv_bin(), "--system-certs", "pip", *arguments]
+    links = [it for it in arguments if it.startswith(_LINKS)]
+    if links:  # A URL may hold a password, which `ps` would show.
+        env["UV_FIND_LINKS"] = ",".join(it.removeprefix(_LINKS).replace(",", "%2C") for it in links)
+    argv = [find_uv_bin(), "--system-certs", "pip", *(it for it in arguments if it not in links)]
     with holding(ALL_DOWNLOADS):
         completed = run(Command(argv, _TIMEOUT_SECONDS, env=env), log)
     if not completed.ok:
