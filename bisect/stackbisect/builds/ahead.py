@@ -125,7 +125,7 @@ class BuildsAhead:
         Its priority cannot be raised, so it is cancelled if other programs leave it little time.
         """
         job = self._jobs[wanted]
-        _percent_left()
+        _percent_left()  # Starts the first interval.
         while not wait([job.result], _SECONDS_BETWEEN_LOOKS).done:
             if _percent_left() < _LEAST_PERCENT_LEFT:
                 job.stop.set()

@@ -17,7 +17,7 @@ from stackbisect.journal.events.probe import CheckRan
 from stackbisect.model.errors import ExitCode, UsageError
 from stackbisect.model.observation import Verdict
 from stackbisect.model.wording import some_of
-from stackbisect.probes.base import Probe
+from stackbisect.probes.base import Probe, has_speed_check
 from stackbisect.probes.commands import Script
 from stackbisect.probes.suite import is_exported_suite, suite_source
 from stackbisect.report.result import PAGE
@@ -133,7 +133,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> ExitCode:
         )
     python = (args.python or "python3") if fleet else _python(args.python)
     ranks, gpus = (it and it // nodes for it in (args.ranks, args.gpus))
-    group = Group(nodes, (), ranks, gpus, alone=any(it.name.startswith("speed/") for it in probes))
+    group = Group(nodes, (), ranks, gpus, alone=has_speed_check(probes))
     request = Request(python, probes, settings, timeout, args.out, asked, fleet, group)
     result, directory = probe(request, args.command_line, terminal)
     print_result(result, directory, terminal)

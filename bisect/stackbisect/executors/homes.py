@@ -19,7 +19,7 @@ from stackbisect.journal.events.trials import TrialRan
 from stackbisect.model.observation import Verdict
 from stackbisect.model.progress import Progress
 from stackbisect.model.wording import some_of
-from stackbisect.probes.base import Target
+from stackbisect.probes.base import Target, has_speed_check
 from stackbisect.system.process import raise_if_cancelled
 
 Names = tuple[str, ...]
@@ -68,7 +68,7 @@ class HomeNodes:
         self._tried.update((it.cell, it.commit, it.probe) for it in run.earlier(TrialRan))
 
     def is_timed(self, launch: Launch) -> bool:
-        return self._timed or any(it.name.startswith("speed/") for it in launch.probes)
+        return self._timed or has_speed_check(launch.probes)
 
     def run(self, launch: Launch, placement: Placement, nodes: int, attempt: Attempt) -> Placed:
         """Returns the result of the attempt that counts, for a launch on so many nodes."""

@@ -1,7 +1,7 @@
 """The `Probe` interface, and the `Target` that a probe observes."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -110,3 +110,7 @@ class Probe(Protocol):
     def traits(self) -> Traits: ...
 
     def observe(self, target: Target) -> Observation: ...
+
+
+def has_speed_check(probes: Iterable[Probe]) -> bool:
+    return any(it.name.startswith("speed/") for it in probes)

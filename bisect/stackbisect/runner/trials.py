@@ -28,7 +28,7 @@ from stackbisect.journal.events.trials import TrialRan
 from stackbisect.model.errors import InfraError
 from stackbisect.model.observation import Device, Observation, Verdict
 from stackbisect.model.wording import some_of
-from stackbisect.probes.base import Probe, Target, say_withheld
+from stackbisect.probes.base import Probe, Target, has_speed_check, say_withheld
 from stackbisect.probes.commands import Script, ShellCommand, python_started_by
 from stackbisect.probes.kernel_load import CoverageUnlessLoaded, KernelLoad
 from stackbisect.probes.nccl_witness import (
@@ -436,7 +436,7 @@ class TrialRunner:
         if self.ahead:
             with self._run.clock.spending(Part.COMPILING):
                 self.ahead.make_way()
-        if self.may_be_timed or any(it.name.startswith("speed/") for it in probes):
+        if self.may_be_timed or has_speed_check(probes):
             finish_removals()
 
     def _observe(

@@ -314,9 +314,7 @@ class SearchLoop:
         self._try(commits, again, replace(step, commits=tuple(commits)))
 
     def _narrows(self, step: Step) -> bool:
-        """Returns whether the step divides the suspects by the first run of a revision."""
-        is_first = not any(map(self._last_trial, step.commits))
-        return is_first and step.suspects_left > 1 and not self._search.seeks_build
+        return step.suspects_left > 1 and not self._search.seeks_build
 
     def _likely_next(self, commit: str) -> Iterator[str]:
         """Yields what the search tries next if the commit is like the one end, or the other."""
@@ -356,7 +354,7 @@ class SearchLoop:
         tries = _BUILD_TRIES_WHEN_SOUGHT if self._search.seeks_build and is_first else 1
         crowded = min(len(commits), trials.jobs) > 1 and not trials.timed
         beside = False
-        if self._lookahead and step and self._narrows(step):
+        if self._lookahead and is_first and step and self._narrows(step):
             beside = self._lookahead.narrowing(step, lambda: self._likely_next(commits[0]))
         elif self._lookahead:
             self._lookahead.alone(commits)
